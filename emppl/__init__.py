@@ -1,0 +1,1 @@
+"""Expectation-maximization, derived automatically from NumPyro models."""

@@ -1,0 +1,17 @@
+"""What emppl raises and warns. Each message names the site, the cause and the remedy."""
+
+
+class ModelError(ValueError):
+    """The model cannot be fitted exactly as it is written."""
+
+
+class DataError(ValueError):
+    """The data do not fit the model's declarations."""
+
+
+class FitError(RuntimeError):
+    """No start gave a usable result."""
+
+
+class ConvergenceWarning(UserWarning):
+    """The result is not a regular optimum."""

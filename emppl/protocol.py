@@ -1,0 +1,103 @@
+"""What an algorithm may know of a majorize-minimize problem.
+
+The objective ``f`` is a function of a flat, unconstrained float64 vector. A problem needs only `Surrogate` and
+`Bound`. The other protocols are capabilities: a method that needs a missing one refuses to run.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float64]
+
+
+class Bound(Protocol):
+    """The function ``g`` that touches ``f`` at ``x`` and lies above it everywhere else."""
+
+    @property
+    def x(self) -> Vector:
+        """The point of contact."""
+
+    @property
+    def objective(self) -> float:
+        """``f(x)``; infinite or NaN outside the domain."""
+
+    @property
+    def gradient(self) -> Vector:
+        """The gradient of ``f`` at ``x``, which is also that of ``g``."""
+
+    def evaluate(self, y: Vector) -> tuple[float, Vector]:
+        """``g(y)`` and its gradient."""
+
+    def minimize(self) -> Vector:
+        """The minimizer of ``g``."""
+
+
+class Surrogate(Protocol):
+    """A problem that can be majorized at any point."""
+
+    def at(self, x: Vector) -> Bound:
+        """Build the bound at ``x``: for EM, the E-step."""
+
+
+@runtime_checkable
+class Iterative(Protocol):
+    """A bound whose minimizer is found step by step."""
+
+    def propose(self) -> Vector:
+        """A guess at the minimizer that costs no pass over the data. It points downhill but may overshoot."""
+
+    def iterates(self) -> Iterator[Vector]:
+        """Points at which ``g`` is ever lower, at least one; the last is the minimizer."""
+
+
+@runtime_checkable
+class Collapsible(Protocol):
+    """A bound of an objective that is unbounded below in places."""
+
+    @property
+    def collapse(self) -> str | None:
+        """What has collapsed at ``x``, in words, if anything has."""
+
+
+@runtime_checkable
+class Counted(Protocol):
+    """A surrogate that counts its passes over the data, those inside its bounds' methods included."""
+
+    n_passes: int
+
+
+@runtime_checkable
+class Charted(Protocol):
+    """A surrogate whose coordinates stand for constrained parameters."""
+
+    @property
+    def logarithmic(self) -> NDArray[np.bool_]:
+        """Which coordinates are logarithms or log-odds: free of units, with a boundary at infinity."""
+
+    @property
+    def shifts(self) -> Sequence[NDArray[np.intp]]:
+        """Disjoint groups of coordinates to which a common constant can be added without effect (softmax rows)."""
+
+    @property
+    def total_weight(self) -> float:
+        """The number of observations over which the objective is a sum."""
+
+
+@runtime_checkable
+class Projectable(Protocol):
+    """A surrogate that can also be moved about in its constrained parameters, as one flat vector."""
+
+    def constrain(self, x: Vector) -> Vector:
+        """The constrained parameters at ``x``."""
+
+    def unconstrain(self, theta: Vector) -> Vector:
+        """The coordinates of feasible parameters."""
+
+    def project(self, theta: Vector) -> Vector:
+        """The nearest feasible parameters, kept a hair inside the boundary so that gradients exist."""
+
+    def constrained_gradient(self, bound: Bound) -> Vector:
+        """The gradient of ``f`` at ``bound.x`` with respect to the constrained parameters; costs no pass."""
