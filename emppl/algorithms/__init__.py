@@ -1,0 +1,37 @@
+"""Methods for any majorize-minimize problem, the driver that runs them, and the certificate of what they find."""
+
+from emppl.algorithms.accelerated import Accelerated
+from emppl.algorithms.certificate import Certificate, certify
+from emppl.algorithms.curvature import Curvature, measure_curvature
+from emppl.algorithms.driver import Descent, Status
+from emppl.algorithms.em import EM
+from emppl.algorithms.gd import GD
+from emppl.algorithms.gem import GEM
+from emppl.algorithms.jumps import escape
+from emppl.algorithms.method import Method, State
+from emppl.algorithms.progress import Progress
+from emppl.algorithms.registry import METHODS, resolve_method
+from emppl.algorithms.solve import Result, minimize
+from emppl.algorithms.speso import SPESO
+
+__all__ = [
+    "EM",
+    "GD",
+    "GEM",
+    "METHODS",
+    "SPESO",
+    "Accelerated",
+    "Certificate",
+    "Curvature",
+    "Descent",
+    "Method",
+    "Progress",
+    "Result",
+    "State",
+    "Status",
+    "certify",
+    "escape",
+    "measure_curvature",
+    "minimize",
+    "resolve_method",
+]

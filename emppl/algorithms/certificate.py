@@ -1,0 +1,77 @@
+"""What kind of point a descent has found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from emppl.algorithms.curvature import Curvature, measure_curvature
+from emppl.algorithms.problem import Problem, collapse_of, is_finite
+from emppl.protocol import Bound, Surrogate
+
+Kind = Literal["optimum", "boundary", "flat", "saddle", "degenerate", "unconverged"]
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """First- and second-order evidence about a point.
+
+    Attributes:
+        kind: The first that applies of ``"degenerate"`` (something has collapsed), ``"unconverged"``, ``"saddle"``
+            (negative curvature, or a coordinate that wants to leave its boundary), ``"flat"`` (some direction is not
+            identified), ``"boundary"`` and ``"optimum"``.
+        grad_norm: The length of the gradient, in unconstrained coordinates.
+        em_step_norm: The length of the EM mapping ``x - argmin g``, less its shifts.
+        min_curvature: The least curvature of the objective relative to the surrogate's; NaN if not measured.
+        rate: ``1 - min_curvature``: the largest fraction of missing information, which is EM's local rate.
+        escapes: How many stationary points were left on the way.
+    """
+
+    kind: Kind
+    grad_norm: float
+    em_step_norm: float
+    min_curvature: float
+    rate: float
+    escapes: int
+
+
+def certify(
+    surrogate: Surrogate,
+    bound: Bound,
+    *,
+    converged: bool,
+    escapes: int = 0,
+    curvature: Curvature | None = None,
+    second_order: bool = True,
+) -> Certificate:
+    """Classify the point ``bound.x``.
+
+    Args:
+        surrogate: The problem.
+        bound: The bound at the point.
+        converged: Whether the descent met its stopping rule.
+        escapes: How many stationary points it left on the way.
+        curvature: The curvature at the point, if it has been measured already.
+        second_order: Whether to measure the curvature of an unconverged point too, where it cannot change the kind.
+    """
+    problem = Problem.of(surrogate, bound)
+    kind: Kind = "degenerate" if collapse_of(bound) else "unconverged"
+    step_norm = smallest = float("nan")
+    with np.errstate(all="ignore"):
+        grad_norm = float(np.linalg.norm(bound.gradient))
+        if is_finite(bound):
+            step = problem.unshifted(bound.minimize() - bound.x, problem.anchors(bound.x))
+            step_norm = float(np.linalg.norm(step))
+            if kind != "degenerate" and (converged or second_order):
+                curvature = curvature or measure_curvature(problem, bound)
+                smallest = curvature.smallest
+                kind = _kind(problem, bound, curvature) if converged else kind
+    return Certificate(kind, grad_norm, step_norm, smallest, float(np.maximum(1 - smallest, 0.0)), escapes)
+
+
+def _kind(problem: Problem, bound: Bound, curvature: Curvature) -> Kind:
+    if curvature.smallest < -curvature.resolution or problem.inward_step(bound).any():
+        return "saddle"
+    if curvature.smallest <= curvature.resolution:
+        return "flat"
+    return "boundary" if curvature.boundary.any() else "optimum"

@@ -1,0 +1,70 @@
+"""Projected gradient descent, the baseline of Zhang, Poupart and Trimponias (2019)."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from emppl.algorithms.method import Method, State, require_positive
+from emppl.algorithms.problem import Problem, has_capability
+from emppl.errors import ModelError
+from emppl.protocol import Bound, Projectable, Vector
+
+_HALVINGS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class GDState(State):
+    """The bound, its constrained parameters, and the step size to try next."""
+
+    theta: Vector
+    step_size: float
+
+
+@dataclass(frozen=True, init=False)
+class GD(Method[GDState]):
+    """``θ ← project(θ - step ∇f(θ) / total weight)``, in the constrained parameters.
+
+    Args:
+        step: A fixed step size, which may overshoot. By default each step starts at twice the last and is halved until
+            it gains enough, so that the objective never rises.
+    """
+
+    step_size: float | None
+
+    def __init__(self, step: float | None = None) -> None:
+        # A field named `step` would hide the method.
+        object.__setattr__(self, "step_size", step)
+        require_positive(self, "step_size")
+
+    def __repr__(self) -> str:
+        return f"GD(step={self.step_size!r})"
+
+    @property
+    def monotone(self) -> bool:
+        return self.step_size is None
+
+    def init(self, problem: Problem, bound: Bound) -> GDState:
+        if not has_capability(problem.surrogate, Projectable):
+            raise ModelError(
+                "Gradient descent works in the constrained parameters, and this surrogate cannot project onto them "
+                "(see emppl.protocol.Projectable). Choose another method."
+            )
+        return GDState(bound, cast(Projectable, problem.surrogate).constrain(bound.x), self.step_size or 1.0)
+
+    def step(self, problem: Problem, state: GDState) -> GDState:
+        chart = cast(Projectable, problem.surrogate)
+        weight = problem.total_weight or 1.0
+        gradient = chart.constrained_gradient(state.bound) / weight
+        size = state.step_size
+        for _ in range(_HALVINGS):
+            theta = chart.project(state.theta - size * gradient)
+            trial = problem.at(chart.unconstrain(theta))
+            if self.step_size is not None:
+                return GDState(trial, theta, size)
+            moved = float((theta - state.theta) @ (theta - state.theta))
+            if moved == 0:
+                break
+            # Half of what the descent lemma gives when the step size is 1/L.
+            if problem.gain(state.bound, trial) >= weight * moved / (4 * size):
+                return GDState(trial, theta, 2 * size)
+            size /= 2
+        return state

@@ -1,0 +1,84 @@
+"""Ways off a stationary point that is no optimum. Each returns a bound that is clearly lower, or None."""
+
+import numpy as np
+
+from emppl.algorithms.curvature import Curvature, measure_curvature
+from emppl.algorithms.problem import Problem
+from emppl.protocol import Bound, Surrogate, Vector
+
+_FLAT_DIRECTIONS_TRIED = 4
+_RELAXING_STEPS = 2
+
+
+def escape(surrogate: Surrogate, bound: Bound, curvature: Curvature | None = None) -> Bound | None:
+    """Leave a stationary point by whichever way is open: off a boundary, down a negative curvature, or a flat one.
+
+    Args:
+        surrogate: The problem.
+        bound: The bound at the stationary point.
+        curvature: The curvature there, if it has been measured already.
+    """
+    problem = Problem.of(surrogate, bound)
+    with np.errstate(all="ignore"):
+        if (revived := leave_boundary(problem, bound)) is not None:
+            return revived
+        curvature = curvature or measure_curvature(problem, bound)
+        downward = curvature.directions[curvature.values < -curvature.resolution][:1]
+        attempts = [(_search_line, direction) for direction in downward]
+        # A curvature that is barely negative gains too little along a straight line, like a flat one.
+        level = [*downward, *curvature.flat_directions[:_FLAT_DIRECTIONS_TRIED]]
+        for attempt, direction in [*attempts, *((_jump_and_relax, direction) for direction in level)]:
+            if (lower := attempt(problem, bound, _limited(direction, curvature))) is not None:
+                return lower
+    return None
+
+
+def leave_boundary(problem: Problem, bound: Bound) -> Bound | None:
+    """Bring the coordinates that EM is slowly lifting off a boundary straight to where they count."""
+    step = problem.inward_step(bound)
+    leaving = step != 0
+    if not leaving.any():
+        return None
+    step = step[leaving]
+    growth = np.minimum(np.abs(step), 1.0)
+    slope = np.abs(bound.gradient[leaving]) / problem.weight(bound)
+    # On an exponential tail, moving by d multiplies the slope by exp(d). The best slope is of order growth².
+    for share in (1e-1, 1e-3, 1e-5):
+        x = bound.x.copy()
+        x[leaving] += np.sign(step) * np.maximum(np.log(share * growth**2) - np.log(slope), 0.0)
+        trial = problem.at(x)
+        if problem.improves(bound, trial):
+            return trial
+    return None
+
+
+def _limited(direction: Vector, curvature: Curvature) -> Vector:
+    """``direction``, shortened if need be so that no coordinate moves by more than its scale."""
+    return direction / max(1.0, float(np.abs(direction / curvature.scales).max()))
+
+
+def _search_line(problem: Problem, bound: Bound, direction: Vector) -> Bound | None:
+    """Try both signs, from long to short, since a short jump off a shallow saddle gains less than rounding."""
+    for length in 0.25 ** np.arange(8):
+        trials = [problem.at(bound.x + sign * length * direction) for sign in (1, -1)]
+        if lower := [trial for trial in trials if problem.improves(bound, trial)]:
+            best = min(lower, key=lambda trial: trial.objective)
+            for _ in range(6):
+                farther = problem.at(2 * best.x - bound.x)
+                if not problem.improves(best, farther):
+                    break
+                best = farther
+            return best
+    return None
+
+
+def _jump_and_relax(problem: Problem, bound: Bound, direction: Vector) -> Bound | None:
+    """Follow a bent valley: splitting identical Gaussians gains only once their variances have shrunk to match."""
+    for length in (1.0, -1.0, 0.3, -0.3):
+        trial = problem.at(bound.x + length * direction)
+        for _ in range(_RELAXING_STEPS):
+            if np.isfinite(trial.objective):
+                trial = problem.at(trial.minimize())
+        if problem.improves(bound, trial):
+            return trial
+    return None
