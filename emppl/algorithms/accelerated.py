@@ -1,18 +1,20 @@
 """Quasi-Newton preconditioned by the EM step: QN2 of Jamshidian and Jennrich (1997), monotone, in limited memory."""
 
 from dataclasses import dataclass
+from math import isfinite
 from typing import cast
 
 import numpy as np
 
 from emppl.algorithms.jumps import leave_boundary
-from emppl.algorithms.method import Method, State, require_positive
+from emppl.algorithms.method import Method, State
 from emppl.algorithms.problem import Matrix, Problem, collapse_of, em_step, is_iterative
 from emppl.algorithms.secants import Secants
 from emppl.protocol import Bound, Iterative, Vector
 
-#: EM's first steps are long and say little of the curvature to come: it runs alone while it gains this per weight.
-_WARM_UP_GAIN = 1e-2
+#: EM's first steps are long and say little of the curvature to come. It runs alone for at most this many, and only
+#: while each gains this much per unit of weight.
+_WARM_UP_STEPS, _WARM_UP_GAIN = 5, 1e-2
 #: Passes spent on one direction before falling back on EM.
 _TRIALS = 2
 #: The factor by which successive steps lengthen while the objective curves downward.
@@ -33,6 +35,7 @@ class AcceleratedState(State):
     #: The gain that the quadratic model expects of that step.
     expected: float | None = None
     stretch: float = 1.0
+    warm_up_left: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,11 @@ class Accelerated(Method[AcceleratedState]):
     memory: int = 10
 
     def __post_init__(self) -> None:
-        require_positive(self, "memory")
+        if not isinstance(self.memory, int | np.integer) or self.memory < 1:
+            raise ValueError(f"Accelerated: memory must be a whole number, 1 or more, not {self.memory!r}.")
 
     def init(self, problem: Problem, bound: Bound) -> AcceleratedState:
-        return AcceleratedState(bound, _gather(bound), Secants.empty(len(bound.x)))
+        return AcceleratedState(bound, _gather(bound), Secants.empty(len(bound.x)), warm_up_left=_WARM_UP_STEPS)
 
     def step(self, problem: Problem, state: AcceleratedState) -> AcceleratedState:
         old, secants, stretch = state.bound, state.secants, state.stretch
@@ -59,10 +63,10 @@ class Accelerated(Method[AcceleratedState]):
         if new is None:
             secants = Secants.empty(len(old.x))
             new = _plain_step(problem, old, state.here[2])
-            if not np.isfinite(new.objective) or collapse_of(new):
+            if not isfinite(new.objective) or collapse_of(new):
                 return AcceleratedState(new, state.here, secants)
-            if state.direction is None and old.objective - new.objective > _WARM_UP_GAIN * problem.weight(new):
-                return self.init(problem, new)
+            if state.warm_up_left and old.objective - new.objective > _WARM_UP_GAIN * problem.weight(new):
+                return AcceleratedState(new, _gather(new), secants, warm_up_left=state.warm_up_left - 1)
 
         here = _gather(new)
         change = here - state.here
@@ -72,7 +76,9 @@ class Accelerated(Method[AcceleratedState]):
         else:
             stretch *= _GROWTH
         gradient, plain = here[1], here[2]
-        direction = stretch * secants.direction(gradient, plain)
+        direction = secants.direction(gradient, plain)
+        if stretch > 1:
+            direction *= stretch
         expected = -0.5 * float(gradient.dot(direction))
         direction = _restrained(direction, gradient, plain, expected, problem)
         if not (expected > 0 and gradient.dot(direction) < 0):
@@ -101,8 +107,10 @@ def _restrained(direction: Vector, gradient: Vector, plain: Vector, expected: fl
     # Gradient over EM step is a coordinate's information; times a squared move, it is what g would charge for the move.
     squared_move = np.where(problem.logarithmic, 1.0, (_UNSEEN * len(plain)) * correction * correction)
     correction[np.abs(gradient) * squared_move <= expected * np.abs(plain)] = 0.0
-    longest = np.abs(correction * problem.logarithmic).max()
-    return plain + (correction / longest if longest > 1 else correction)
+    logarithms = correction[problem.logarithmic]
+    if logarithms.dot(logarithms) > 1:
+        correction /= max(np.abs(logarithms).max(), 1.0)
+    return plain + correction
 
 
 def _search(problem: Problem, bound: Bound, step: Vector) -> tuple[Bound | None, bool]:

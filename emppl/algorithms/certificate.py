@@ -41,6 +41,7 @@ def certify(
     *,
     converged: bool,
     escapes: int = 0,
+    collapsed: bool = False,
     curvature: Curvature | None = None,
     second_order: bool = True,
 ) -> Certificate:
@@ -51,11 +52,12 @@ def certify(
         bound: The bound at the point.
         converged: Whether the descent met its stopping rule.
         escapes: How many stationary points it left on the way.
+        collapsed: Whether it ended in a collapse. If that step overflowed, ``bound`` is the sound point before it.
         curvature: The curvature at the point, if it has been measured already.
         second_order: Whether to measure the curvature of an unconverged point too, where it cannot change the kind.
     """
     problem = Problem.of(surrogate, bound)
-    kind: Kind = "degenerate" if collapse_of(bound) else "unconverged"
+    kind: Kind = "degenerate" if collapsed or collapse_of(bound) else "unconverged"
     step_norm = smallest = float("nan")
     with np.errstate(all="ignore"):
         grad_norm = float(np.linalg.norm(bound.gradient))

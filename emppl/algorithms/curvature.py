@@ -43,7 +43,7 @@ class Curvature:
         scales: Each coordinate's natural length, shape (P,).
         boundary: The coordinates on a boundary, shape (P,).
         weight: The total weight, or the size of the objective if the surrogate has none.
-        dense: Whether every direction was measured. The matrices below are complete only then.
+        dense: Whether every direction was measured. Only then are `flat` and the matrices complete.
     """
 
     values: Vector
@@ -118,9 +118,9 @@ def measure_curvature(
         free = ~scales.boundary
         free[problem.anchors(bound.x)] = False
         ignored = free & (scales.information == 0)
-        null = _rows_of_diagonal(scales.lengths, np.flatnonzero(ignored)[: DENSE_LIMIT if dense is None else None])
         free = free & ~ignored if relative else scales.information > 0
         dense = int(free.sum()) <= DENSE_LIMIT if dense is None else dense
+        null = _rows_of_diagonal(scales.lengths, np.flatnonzero(ignored)[: None if dense else KRYLOV_SIZE])
         boundary = scales.boundary
         if dense:
             steps, metric, weak_null = _spanning_steps(bound, scales, free, relative)

@@ -13,7 +13,7 @@ STEP = 3e-5
 NEGLIGIBLE = 1e-9
 #: The ratio of second to first difference above which a gradient is not linear over a step.
 CURVED = 0.1
-_ROUNDS = 8
+_ROUNDS = 12
 _PROBES = 2
 
 
@@ -31,12 +31,14 @@ class Scales(NamedTuple):
 def representable(x: Vector, step: Vector) -> Vector:
     """The step near ``step`` that floats can really take from ``x``, in both directions."""
     size = np.abs(x)
-    return np.copysign((size + np.abs(step)) - size, step)
+    exact: Vector = np.copysign((size + np.abs(step)) - size, step)
+    return exact
 
 
 def coordinate_steps(x: Vector, lengths: Vector) -> Vector:
     """The difference step of each coordinate."""
-    return np.maximum(STEP * lengths, 16 * np.spacing(np.abs(x)))
+    steps: Vector = np.maximum(STEP * lengths, 16 * np.spacing(np.abs(x)))
+    return steps
 
 
 def surrogate_product(bound: Bound, step: Vector) -> Vector:
@@ -51,7 +53,8 @@ def measure_scales(problem: Problem, bound: Bound) -> Scales:
     """
     x, weight, logarithmic = bound.x, problem.weight(bound), problem.logarithmic
     rng = np.random.default_rng(0)
-    lengths = np.where(logarithmic | (x == 0), 1.0, np.abs(x))
+    lengths = np.where(logarithmic | (np.abs(x) < 1e-12), 1.0, np.abs(x))
+    farthest = 1e12 * np.maximum(lengths, 1.0)
     information = np.zeros_like(x)
     boundary, grew = np.zeros(len(x), bool), np.zeros(len(x), bool)
     movable = np.ones(len(x), bool)
@@ -66,13 +69,15 @@ def measure_scales(problem: Problem, bound: Bound) -> Scales:
             second += np.abs(ahead + behind - 2 * bound.gradient)
         broken = ~np.isfinite(first)
         # A step lengthened for lack of response, which then meets a wall on one side: a logit far out on its tail.
-        walled = grew & (broken | (second > CURVED * first))
+        # The second test rules out a step so short that both differences are rounding.
+        walled = grew & (broken | ((second > CURVED * first) & (second * steps > CURVED * STEP**2 * weight)))
         boundary |= walled
         information = np.where(boundary, information, np.where(broken, 0.0, first / (2 * _PROBES * steps)))
-        wanted = np.where(broken, 1e-4 * lengths, np.where(first > 0, np.sqrt(weight / information), 1e4 * lengths))
+        blind = np.where(broken, 1e-4 * lengths, np.minimum(1e4 * lengths, farthest))
+        wanted = np.where(information > 0, np.sqrt(weight / information), blind)
         wanted = np.where(logarithmic | boundary | ~movable, lengths, wanted)
         change = coordinate_steps(x, wanted) / steps
-        lengths, grew = wanted, (change > 1) & (first > 0)
+        lengths, grew = wanted, change > 1
         if not walled.any() and np.all((change < 5) & (change > 0.2)):
             break
     boundary |= logarithmic & (information < NEGLIGIBLE * weight)

@@ -2,7 +2,6 @@
 
 from enum import StrEnum
 from math import isfinite, sqrt
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -72,7 +71,7 @@ class Descent:
             raise ValueError(f"x0 must be a flat vector, not of shape {x.shape}.")
         if not self.tol >= 0:
             raise ValueError(f"tol must be 0 or more, not {tol!r}.")
-        if not isinstance(self.max_iter, Integral) or self.max_iter < 0:
+        if not isinstance(self.max_iter, int | np.integer) or self.max_iter < 0:
             raise ValueError(f"max_iter must be a whole number, 0 or more, not {max_iter!r}.")
 
         self.problem = Problem(surrogate, len(x))
@@ -98,7 +97,7 @@ class Descent:
             elif self.max_iter == 0:
                 self.status = Status.MAX_ITER
             else:
-                self._state = self.method.init(self.problem, self.bound)
+                self._state: State = self.method.init(self.problem, self.bound)
         self.n_passes = self.problem.n_passes - passes
 
     @property

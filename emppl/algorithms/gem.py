@@ -60,6 +60,7 @@ class GEM(Method[GEMState]):
 
     def step(self, problem: Problem, state: GEMState) -> GEMState:
         bound, iteration, preconditioner = state.bound, state.iteration + 1, state.preconditioner
+        iterates: Iterator[_Point]
         if is_iterative(bound):
             iterates = (_Point(y, *bound.evaluate(y)) for y in cast(Iterative, bound).iterates())
         else:

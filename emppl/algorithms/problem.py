@@ -125,7 +125,8 @@ class Problem:
         """The largest coordinate of each shift group. Holding it still removes the group's null direction."""
         members, sizes = self._groups
         order = np.lexsort((-x[members], np.repeat(np.arange(len(sizes)), sizes)))
-        return members[order[np.cumsum(sizes) - sizes]]
+        anchors: NDArray[np.intp] = members[order[np.cumsum(sizes) - sizes]]
+        return anchors
 
     def unshifted(self, vector: Vector, anchors: NDArray[np.intp]) -> Vector:
         """The equivalent point or step that is 0 at the anchors."""

@@ -41,8 +41,8 @@ class Secants(NamedTuple):
         return Secants(np.concatenate((kept, change[:, None]), axis=1), inverse)
 
     def direction(self, gradient: Vector, plain_step: Vector) -> Vector:
-        """The quasi-Newton step."""
-        moves, gradient_changes, step_changes = self.changes
+        """The quasi-Newton step: the two-loop recursion, each loop as one triangular product."""
+        moves, gradient_changes, step_changes = self.changes[0], self.changes[1], self.changes[2]
         alpha = self.inverse.dot(moves.dot(gradient))
         step = plain_step - alpha.dot(step_changes)
         beta = (alpha / self.inverse.diagonal() + gradient_changes.dot(step)).dot(self.inverse)

@@ -48,5 +48,7 @@ def minimize(
     """
     with Progress(progress) as bar:
         run = Descent(surrogate, x0, method, tol, max_iter, bar).advance()
-    certificate = certify(run.problem, run.bound, converged=run.converged, escapes=run.escapes)
+    certificate = certify(
+        run.problem, run.bound, converged=run.converged, escapes=run.escapes, collapsed=bool(run.collapse)
+    )
     return Result(run.x, run.objective, run.converged, run.status, run.n_iter, run.n_passes, certificate, run.history)
