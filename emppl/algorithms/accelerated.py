@@ -75,7 +75,7 @@ class Accelerated(Method[AcceleratedState]):
             secants, stretch = secants.including(change, curvature, self.memory), 1.0
         else:
             stretch *= _GROWTH
-        gradient, plain = here[1], here[2]
+        gradient, plain = new.gradient, here[2]
         direction = secants.direction(gradient, plain)
         if stretch > 1:
             direction *= stretch
