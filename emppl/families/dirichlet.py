@@ -1,0 +1,85 @@
+"""The beta and Dirichlet families, which are also the conjugate priors of probabilities."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.special import gammaln, logit
+
+from emppl.families.base import Arguments, Array, Family, Form, Statistics, Update, positive, register, safe_log, vector
+from emppl.families.gamma import LARGEST_SHAPE
+
+
+@register(dist.Dirichlet)
+@dataclass(frozen=True)
+class Dirichlet(Family):
+    """Features: the logarithms of the shares."""
+
+    value_rank: ClassVar[int] = 1
+    requirement: ClassVar[str] = "positive shares that sum to 1"
+    filler: ClassVar[float] = 0.5
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {"concentration": 1}
+
+    def concentration(self, args: Arguments) -> Array:
+        return args["concentration"]
+
+    def supports(self, data: Arguments) -> Array:
+        return (data["value"] > 0).all(-1) & (abs(data["value"].sum(-1) - 1) < 1e-5)
+
+    def features(self, data: Arguments, centre: Array) -> Array:
+        return safe_log(data["value"])
+
+    def natural(self, args: Arguments, centre: Array) -> tuple[Array, Array]:
+        concentration = positive(self.concentration(args))
+        return gammaln(concentration.sum(-1)) - gammaln(concentration).sum(-1), concentration - 1
+
+    def pseudo_counts(self, args: Arguments, stats: Statistics) -> Array:
+        return stats.count[..., None] * (self.concentration(args) - 1)
+
+    def updates(self) -> tuple[Update, ...]:
+        return (Update("value", Form.COUNTS, lambda args: args["value"], lambda *both: (self.pseudo_counts(*both),)),)
+
+    def mean(self, args: Arguments) -> Array:
+        return args["concentration"] / args["concentration"].sum(-1)
+
+    def variances(self, args: Arguments) -> Array:
+        """Relative to the largest that its mean allows."""
+        return 1 / (1 + self.concentration(args).sum(-1, keepdims=True))
+
+    def collapsed(self, args: Arguments, resolution: Array) -> Array:
+        return self.concentration(args).sum(-1) > LARGEST_SHAPE
+
+
+@register(dist.Beta)
+@dataclass(frozen=True)
+class Beta(Dirichlet):
+    """The Dirichlet family in ``(x, 1 - x)``."""
+
+    value_rank: ClassVar[int] = 0
+    requirement: ClassVar[str] = "numbers strictly between 0 and 1"
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {"concentration1": 0, "concentration0": 0}
+
+    def concentration(self, args: Arguments) -> Array:
+        return vector(args["concentration1"], args["concentration0"])
+
+    def supports(self, data: Arguments) -> Array:
+        return (data["value"] > 0) & (data["value"] < 1)
+
+    def features(self, data: Arguments, centre: Array) -> Array:
+        return safe_log(jnp.stack([data["value"], 1 - data["value"]]))
+
+    def updates(self) -> tuple[Update, ...]:
+        def outcomes(args: Arguments, stats: Statistics) -> tuple[Array, ...]:
+            return jnp.unstack(self.pseudo_counts(args, stats), axis=-1)
+
+        return (Update("value", Form.ODDS, lambda args: logit(args["value"]), outcomes),)
+
+    def mean(self, args: Arguments) -> Array:
+        return args["concentration1"] / (args["concentration1"] + args["concentration0"])

@@ -1,0 +1,182 @@
+"""The multivariate normal family, with or without missing coordinates."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.linalg import solve_triangular
+
+from emppl.families.base import EPS, Arguments, Array, Family, Form, Statistics, Update, register
+from emppl.families.normal import LOG_ROOT_TWO_PI, least_variance, squared_deviations
+
+
+def diagonal(matrix: Array) -> Array:
+    """The diagonals of a stack of matrices."""
+    return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0.0).sum(-1)
+
+
+def invert_triangle(lower: Array) -> Array:
+    """The inverses of a stack of lower-triangular matrices."""
+    return solve_triangular(lower, jnp.broadcast_to(np.eye(lower.shape[-1]), lower.shape), lower=True)
+
+
+def _outer(left: Array, right: Array) -> Array:
+    return left[..., :, None] * right[..., None, :]
+
+
+def _apply(matrix: Array, column: Array) -> Array:
+    return (matrix * column[..., None, :]).sum(-1)
+
+
+@register(dist.MultivariateNormal)
+@dataclass(frozen=True)
+class MultivariateNormal(Family):
+    """Features: ``x - centre``, then the upper triangle of its outer product."""
+
+    size: int
+
+    value_rank: ClassVar[int] = 1
+    centred: ClassVar[bool] = True
+    gaussian: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, distribution: Any) -> Self:
+        return cls(distribution.event_shape[0])
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {"loc": 1, "scale_tril": 2}
+
+    def features(self, data: Arguments, centre: Array) -> Array:
+        deviation = data["value"] - centre
+        return jnp.concatenate([deviation, *(deviation[i] * deviation[i:] for i in range(self.size))])
+
+    def natural(self, args: Arguments, centre: Array) -> tuple[Array, Array]:
+        whitener = invert_triangle(args["scale_tril"])
+        white = _apply(whitener, args["loc"] - centre)
+        linear = _apply(whitener.mT, white)
+        quadratic = self.pack((whitener.mT @ whitener) * (np.eye(self.size) / 2 - 1))
+        constant = -0.5 * (white**2).sum(-1) - self._log_normalizer(args["scale_tril"])
+        quadratic = jnp.broadcast_to(quadratic, linear.shape[:-1] + quadratic.shape[-1:])
+        return constant, jnp.concatenate([linear, quadratic], axis=-1)
+
+    def score(self, eta: Array, args: Arguments, centre: Array) -> Array:
+        deviation = args["value"] - centre
+        return deviation @ (eta[: self.size] + self._quadratic_form(eta) @ deviation)
+
+    def log_kernel(self, args: Arguments) -> Array:
+        white = invert_triangle(args["scale_tril"]) @ (args["value"] - args["loc"])
+        return -0.5 * (white**2).sum() - self._log_normalizer(args["scale_tril"])
+
+    def centre(self, args: Arguments) -> Array:
+        return args["loc"]
+
+    def shared_centre(self, rows: Array) -> Array:
+        return np.median(rows, axis=0)
+
+    def updates(self) -> tuple[Update, ...]:
+        return (
+            Update("loc", Form.LOCATION, lambda args: args["loc"], self._location, self._signature),
+            Update("scale_tril", Form.RATE, self._log_precisions, self._precisions),
+            Update("scale_tril", Form.COVARIANCE, lambda args: self._covariance(args), self._scatter),
+        )
+
+    def mean(self, args: Arguments) -> Array:
+        return args["loc"]
+
+    def variances(self, args: Arguments) -> Array:
+        """Of each coordinate given those before it."""
+        return diagonal(args["scale_tril"]) ** 2
+
+    def collapsed(self, args: Arguments, resolution: Array) -> Array:
+        marginal = (args["scale_tril"] ** 2).sum(-1)
+        floor = self._ridge * marginal + least_variance(args["loc"], resolution)
+        return (self.variances(args) < 100 * floor).any(-1)
+
+    def pack(self, matrix: Array) -> Array:
+        """The upper triangle, in the order of the features."""
+        rows, columns = np.triu_indices(self.size)
+        return matrix.reshape(*matrix.shape[:-2], -1)[..., rows * self.size + columns]
+
+    def _unpack(self, packed: Array) -> Array:
+        positions = np.zeros((self.size, self.size), int)
+        positions[np.triu_indices(self.size)] = np.arange(packed.shape[-1])
+        return packed[..., np.maximum(positions, positions.T)]
+
+    def _quadratic_form(self, eta: Array) -> Array:
+        return self._unpack(eta[self.size :]) * ((1 + np.eye(self.size)) / 2)
+
+    def _log_normalizer(self, scale_tril: Array) -> Array:
+        return jnp.log(diagonal(scale_tril)).sum(-1) + self.size * LOG_ROOT_TWO_PI
+
+    @property
+    def _ridge(self) -> float:
+        """The relative rounding error of a Cholesky factorization."""
+        return 2 * self.size * EPS
+
+    @staticmethod
+    def _covariance(args: Arguments) -> Array:
+        return args["scale_tril"] @ args["scale_tril"].mT
+
+    def _location(self, args: Arguments, stats: Statistics) -> tuple[Array, Array]:
+        count = stats.count[..., None]
+        return count, stats.sums[..., : self.size] - count * (args["loc"] - stats.centre)
+
+    def _signature(self, args: Arguments) -> Array:
+        """A plain average is the update only where whole mean vectors share one covariance."""
+        mixing = np.sqrt(np.arange(2.0, self.size + 2))
+        whole = (args["loc"] * mixing).sum(-1) + (_apply(args["scale_tril"], mixing) * mixing).sum(-1)
+        return whole[..., None] + mixing
+
+    def _log_precisions(self, args: Arguments) -> Array:
+        correlated = (jnp.tril(args["scale_tril"], -1) != 0).any((-1, -2))
+        return jnp.where(correlated[..., None], jnp.nan, -2 * jnp.log(diagonal(args["scale_tril"])))
+
+    def _precisions(self, args: Arguments, stats: Statistics) -> tuple[Array, Array]:
+        count, second = stats.count[..., None], diagonal(self._unpack(stats.sums[..., self.size :]))
+        floor, offset = least_variance(args["loc"], stats.resolution), args["loc"] - stats.centre
+        return count / 2, squared_deviations(count, stats.sums[..., : self.size], second, offset, floor) / 2
+
+    def _scatter(self, args: Arguments, stats: Statistics) -> tuple[Array, Array]:
+        count, offset = stats.count[..., None], args["loc"] - stats.centre
+        second = self._unpack(stats.sums[..., self.size :])
+        cross = _outer(stats.sums[..., : self.size] - count * offset / 2, offset)
+        floor = self._ridge * diagonal(second) + count * least_variance(args["loc"], stats.resolution)
+        return stats.count, second - cross - cross.mT + floor[..., None] * np.eye(self.size)
+
+
+@dataclass(frozen=True)
+class IncompleteNormal(MultivariateNormal):
+    """A multivariate normal of which only the coordinates marked in the argument "seen" are observed."""
+
+    known: ClassVar[tuple[str, ...]] = ("seen",)
+
+    @property
+    def tabulated(self) -> bool:
+        return False
+
+    def log_kernel(self, args: Arguments) -> Array:
+        factor, white, _ = self._condition(args)
+        return -0.5 * (white**2).sum() - jnp.log(diagonal(factor)).sum() - args["seen"].sum() * LOG_ROOT_TWO_PI
+
+    def score(self, eta: Array, args: Arguments, centre: Array) -> Array:
+        """Its expectation over the missing coordinates."""
+        _, _, gain = self._condition(args)
+        unseen = ~args["seen"]
+        leftover = jnp.where(_outer(unseen, unseen), self._covariance(args) - gain.T @ gain, 0.0)
+        completed = {"value": self.mean(args)}
+        return super().score(eta, completed, centre) + (self._quadratic_form(eta) * leftover).sum()
+
+    def mean(self, args: Arguments) -> Array:
+        _, white, gain = self._condition(args)
+        return jnp.where(args["seen"], args["value"], args["loc"] + white @ gain)
+
+    def _condition(self, args: Arguments) -> tuple[Array, Array, Array]:
+        """The Cholesky factor of the seen block, and by it the whitened residual and cross-covariance."""
+        seen, covariance = args["seen"], self._covariance(args)
+        factor = jnp.linalg.cholesky(jnp.where(_outer(seen, seen), covariance, np.eye(self.size)))
+        both = jnp.concatenate([(args["value"] - args["loc"])[:, None], covariance], axis=1)
+        solved = solve_triangular(factor, jnp.where(seen[:, None], both, 0.0), lower=True)
+        return factor, solved[:, 0], solved[:, 1:]

@@ -1,0 +1,115 @@
+"""Faults that show once it is known what each cell reads. They count only in cells that are present."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from emppl.errors import DataError, ModelError
+from emppl.graph import host
+from emppl.graph.cells import Column, Pushdown, columns_of, select
+from emppl.graph.nodes import Node, Op, name_of, walk
+from emppl.graph.observations import both, first_row
+
+if TYPE_CHECKING:
+    from emppl.graph.factors import Factor
+
+_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+
+
+def check_factor(factor: "Factor", pushdown: Pushdown) -> None:
+    """Raise for a NaN covariate, an index out of range, or a masked or missing value that is needed."""
+    name, rank = factor.site.name, len(factor.box)
+    for flags, index, greatest in pushdown.overruns:
+        if row := flagged_row(factor, flags):
+            code = np.broadcast_to(index, flags.shape)[flags][0]
+            shown = "NaN" if code == host.NOT_AN_INTEGER else code
+            raise DataError(
+                f"Site {name!r}, row {row}: the index {shown} is out of range, as the codes run from 0 to {greatest}. "
+                "Recode the data to start at 0, or enlarge the array that it indexes."
+            )
+    for column in columns_of([*factor.args.values(), *([factor.gate] if factor.gate else [])]):
+        if row := flagged_row(factor, gaps_in(column, rank)):
+            raise DataError(
+                f"Site {name!r}, row {row}: a covariate is NaN. Drop or mask the row, or give the covariate a "
+                "distribution of its own with numpyro.sample(..., obs=) and use the value that this returns."
+            )
+    for gappy, flags in pushdown.gaps:
+        if row := flagged_row(factor, flags):
+            raise ModelError(
+                f"Site {name!r}, row {row}, reads a missing value of {gappy.site.name!r}, which emppl cannot "
+                f"integrate out. Drop the row, or mask {name!r} there."
+            )
+    for index, greatest in pushdown.lookups:
+        _check_lookup(factor, index, greatest)
+    _check_masked_latents(factor)
+
+
+def flagged_row(factor: "Factor", flags: Any) -> str | None:
+    """Where the first present cell with a flag is, in the site's own rows."""
+    if flags is None or not (flags := both(flags, factor.present)).any():
+        return None
+    whole = np.zeros(factor.site.record.shape, bool)
+    whole[factor.box] = flags
+    return first_row(factor.site.record, whole)
+
+
+def gaps_in(column: Column, rank: int) -> Any:
+    """Which cells of a column hold a NaN, if any do."""
+    array = column.array
+    if array.dtype.kind == "f" and np.isnan(array.min()):
+        return np.isnan(array).any(tuple(range(rank, array.ndim)))
+    if array.dtype.kind == "i" and array.min() == host.NOT_AN_INTEGER:
+        return (array == host.NOT_AN_INTEGER).any(tuple(range(rank, array.ndim)))
+    return None
+
+
+def _check_lookup(factor: "Factor", index: Node, greatest: int) -> None:
+    """JAX clamps an index that is out of range. Try every value of the latents, where the index is arithmetic."""
+    rank, states = len(factor.box), [state for state in factor.states if state in index.sources]
+    if np.prod([state.latent.size for state in states], dtype=float) > 1e4:
+        return
+    values: dict[Node, Any] = {
+        state: host.along(state.latent.lowest + np.arange(state.latent.size), axis, len(states) + rank + 1)
+        for axis, state in enumerate(states)
+    }
+    for node in walk([index], lambda node: not node.sources):
+        if isinstance(node, Column):
+            values[node] = node.array.reshape(*node.array.shape[:rank], -1)
+        elif not node.sources:
+            values[node] = host.full(node).reshape(-1)
+        elif isinstance(node, Op) and host.runs_elementwise(node) and np.prod(node.shape) == 1:
+            values[node] = host.elementwise(node, [values[child] for child in node.inputs])
+        elif name_of(node) in _RESHAPES:
+            values[node] = values[node.inputs[0]]
+        elif node not in values:
+            return
+    outside = (values[index] < 0) | (values[index] > greatest)
+    outside = outside.reshape((1,) * (len(states) + rank + 1 - outside.ndim) + outside.shape)
+    if row := flagged_row(factor, outside.any((*range(len(states)), -1))):
+        names = " and ".join(repr(state.latent.site.name) for state in states)
+        raise (ModelError if states else DataError)(
+            f"Site {factor.site.name!r}, row {row}: an index from {names or 'the data'} is out of range for an axis of "
+            f"length {greatest + 1}. Give the array that it indexes one entry for each value."
+        )
+
+
+def _check_masked_latents(factor: "Factor") -> None:
+    rank = len(factor.box)
+    for state in factor.states:
+        parent = state.latent.site
+        row = None
+        if parent.unmasked is not None:
+            absent = ~parent.unmasked if parent.data is None else ~parent.unmasked & np.isnan(parent.data)
+            row = flagged_row(factor, select(absent, state.index, rank)[(..., *(0,) * absent.ndim)])
+        ungated = not {*map(_origin, parent.gates)} <= {*map(_origin, factor.site.gates)}
+        if row or ungated or (parent.gates and parent.data is not None):
+            raise ModelError(
+                f"Site {factor.site.name!r}{f', row {row},' if row else ''} depends on {parent.name!r}, which is masked "
+                f"there. Mask both, or only the observation: NaN in obs= marks a gap and keeps the latent."
+            )
+
+
+def _origin(mask: Node) -> Node:
+    while name_of(mask) in (*_RESHAPES, "convert_element_type"):
+        mask = mask.inputs[0]
+    return mask

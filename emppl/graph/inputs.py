@@ -1,0 +1,103 @@
+"""Data as users hold it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from emppl.errors import DataError
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Columns(dict[str, Any]):
+    """A data frame whose columns are plain arrays."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        super().__init__({name: _plain(frame[name]) for name in frame})
+        self.shape = frame.shape
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, list):
+            return np.column_stack([self[name] for name in key])
+        return super().__getitem__(key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def readings(arguments: Arguments) -> Iterator[Arguments]:
+    """The model's arguments as given, then as plain arrays, for a model that hands pandas objects or lists to JAX."""
+    yield _convert(arguments, _widen)
+    yield _convert(arguments, _plain)
+    yield _convert(arguments, lambda value: _Columns(value) if isinstance(value, pd.DataFrame) else _plain(value))
+
+
+def numeric(value: Any, site: str) -> Any:
+    """A JAX tracer as it is; anything else as a NumPy array of numbers, with NaN for what is missing."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    array = _plain(value if isinstance(value, pd.DataFrame | pd.Series | np.ndarray) else _listed(value))
+    if array.dtype.kind not in "biuf":
+        flat = array.ravel()
+        position = next((i for i, item in enumerate(flat) if not isinstance(item, int | float | None)), 0)
+        row = np.unravel_index(position, array.shape)[0] if array.ndim else 0
+        raise DataError(
+            f"Site {site!r}, row {row}: {str(flat[position])!r} is a string or another object, not a number. "
+            "Code categories as 0, 1, 2, ... (pandas.factorize does), and missing values as NaN."
+        )
+    return array
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, pd.api.extensions.ExtensionArray | pd.Index):
+        return pd.Series(value)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value) if traced else np.asarray(value)
+
+
+def _convert(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: _convert(item, convert) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(_convert(item, convert) for item in value)
+    if type(value) is list and value and isinstance(value[0], np.ndarray | jax.Array | pd.Series):
+        return [convert(item) for item in value]
+    return convert(value)
+
+
+def _widen(value: Any) -> Any:
+    """Floats as float64, and arrays as new objects, since JAX pins an array that it has seen to one precision."""
+    if isinstance(value, pd.DataFrame):
+        return value.astype({name: float for name, kind in value.dtypes.items() if kind in (np.float32, np.float16)})
+    if isinstance(value, pd.Series | np.ndarray | jax.Array) and value.dtype in (np.float32, np.float16):
+        wide = np.asarray(value, float) if isinstance(value, jax.Array) else value.astype(float)
+        return jax.device_put(wide) if isinstance(value, jax.Array) else wide
+    return value.view() if isinstance(value, np.ndarray) else value
+
+
+def _plain(value: Any) -> Any:
+    """Containers of numbers as NumPy arrays; other things as they are."""
+    if isinstance(value, np.ma.MaskedArray):
+        return value.astype(float).filled(np.nan) if np.ma.is_masked(value) else _widen(value.data)
+    if isinstance(value, pd.Series | pd.DataFrame):
+        array = value.to_numpy()
+    elif isinstance(value, np.ndarray):
+        array = np.asarray(value)
+    elif type(value) is list and len({np.shape(item) for item in value}) == 1:
+        array = np.asarray(value)
+    else:
+        return _widen(value)
+    if array.dtype == object:
+        filled = np.where(pd.isna(array), np.nan, array)
+        if all(isinstance(item, int | float | np.number | np.bool_) for item in filled.flat):
+            array = np.array(filled.tolist())
+    return value if type(value) is list and array.dtype.kind not in "biuf" else _widen(array)

@@ -1,0 +1,88 @@
+"""What the tracer writes down. Array fields hold tracers at first, and expression nodes afterwards."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from emppl.families import Family
+from emppl.graph.nodes import Shape
+
+
+def _static(default: Any) -> Any:
+    return field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Density:
+    """A site's log-density, in the cells where `gate` holds. Without a family it is the argument "log_prob"."""
+
+    args: dict[str, Any]
+    gate: Any = None
+    family: Family | None = _static(None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Declaration:
+    """One array of parameters. Where the `domain` is "other", the last three fields give NumPyro's own chart."""
+
+    declared: Any
+    name: str = _static("")
+    number: int = _static(0)
+    domain: str = _static("real")
+    raw_shape: Shape = _static(())
+    forward: Any = None
+    inverse: Any = None
+    log_jacobian: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Record:
+    """A sample site. Every array has an axis for each axis of `shape`, then its own event axes."""
+
+    densities: tuple[Density, ...]
+    value: Any = None
+    masks: tuple[Any, ...] = ()
+    scale: Any = None
+    bounds: tuple[Any, Any] | None = None
+    declaration: Declaration | None = None
+    # Cells that `obs_mask` declares missing.
+    withheld: Any = None
+    name: str = _static("")
+    number: int = _static(0)
+    # Cells are the batch axes, then the event axes along which the distribution is independent.
+    shape: Shape = _static(())
+    batch_rank: int = _static(0)
+    event_shape: Shape = _static(())
+    # Name and axis, outermost first.
+    plates: tuple[tuple[str, int], ...] = _static(())
+    discrete: bool = _static(False)
+    observed: bool = _static(False)
+    # From `numpyro.factor`.
+    auxiliary: bool = _static(False)
+    # The innermost scan that holds the site, and the axis of its steps.
+    scan: int | None = _static(None)
+    time_axis: int = _static(0)
+
+
+def mark(anchor: Any, role: str, number: int, value: Any) -> Any:
+    """Label a value in the jaxpr. Tying it to `anchor` keeps it traced, and stacks it along a scan."""
+    tie = jax.lax.broadcast(jax.lax.convert_element_type(anchor * 0, value.dtype), value.shape)
+    return checkpoint_name(tie if isinstance(value, jax.ShapeDtypeStruct) else jax.lax.add(tie, value), label(role, number))
+
+
+def label(role: str, number: int) -> str:
+    """The name under which `mark` files a value."""
+    return f"emppl:{role}:{number}"
+
+
+def aligned(array: Any, rank: int, trailing: int = 0) -> Any:
+    """Add axes of length 1: `trailing` at the end, and as many in front as make `rank`."""
+    shape = (*jnp.shape(array), *(1,) * trailing)
+    shape = (1,) * (rank - len(shape)) + shape
+    return array if shape == jnp.shape(array) else array.reshape(shape)

@@ -1,0 +1,127 @@
+"""Frequency weights, and the number of observations."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from emppl.errors import ModelError
+from emppl.graph.factors import Factor
+from emppl.graph.levels import Level
+from emppl.graph.sites import Site
+
+
+def weigh(root: Level) -> None:
+    """Make each level's and each factor's weight relative to the unit that holds it."""
+    if any(factor.weight is not None for level in root.descend() for factor in level.factors):
+        _weigh(root, np.ones(root.size))
+
+
+def _weigh(level: Level, inherited: Any) -> None:
+    sites = [variable.latent.site for variable in level.rows]
+    weight = _own_weight(level)
+    level.weight = _ratio(weight, inherited)
+    if level.weight is not None and level.parent and (level.is_chain or sites[0].weight is None):
+        _refuse(sites[0], [variable.latent.site for variable in level.parent.rows])
+    for factor, owner in level.factors.items():
+        scaled = factor.weight is not None
+        factor.weight = _ratio(factor.weight if scaled else 1.0, weight[owner], factor.present)
+        latents = [use.variable.latent.site for use in factor.uses.values()]
+        shared = {name for site in latents for name, _ in site.record.plates}
+        has_own_rows = not latents or any(name not in shared for name, _ in factor.site.record.plates)
+        # Weights on a plate of its own repeat an observation; any others would temper it.
+        if factor.weight is not None and sites and not (scaled and has_own_rows and latents):
+            _refuse(factor.site, latents or sites)
+    for child in level.children:
+        _weigh(child, weight[child.owner])
+
+
+def _own_weight(level: Level) -> Any:
+    """That of a level's latents. A level without any takes the least weight that each unit holds."""
+    for variable, rows in level.rows.items():
+        weight = variable.latent.site.weight
+        return variable.rows(1.0 if weight is None else weight)[rows]
+    least = np.full(level.size, np.inf)
+    for child in level.children:
+        np.minimum.at(least, child.owner, _own_weight(child))
+    for factor, owner in level.factors.items():
+        np.minimum.at(least, *np.broadcast_arrays(owner, 1.0 if factor.weight is None else factor.weight))
+    return np.where(np.isfinite(least), least, 1.0)
+
+
+def _ratio(weight: Any, base: Any, present: Any = None) -> Any:
+    ratio = np.where(base > 0, weight / np.where(base > 0, base, 1.0), 1.0)
+    differs = np.abs(ratio - 1) > 1e-12
+    return ratio if (differs if present is None else differs & present).any() else None
+
+
+def _refuse(site: Site, latents: Sequence[Site]) -> NoReturn:
+    names = ", ".join(dict.fromkeys(repr(latent.name) for latent in latents if latent is not site)) or "its neighbours"
+    raise ModelError(
+        f"Site {site.name!r} is scaled differently from {names}, which tempers the likelihood instead of weighting "
+        "rows. Put frequency weights around the whole plate: "
+        "`with numpyro.handlers.scale(scale=weights), numpyro.plate(...):`."
+    )
+
+
+def count_observations(roots: Sequence[Level], chains: Collection[int]) -> float:
+    """Independent units that hold an observation, or observed steps for chains, each with its weight."""
+    total, stepped = 0.0, []
+    for root in roots:
+        factors = [factor for level in root.descend() for factor in level.factors]
+        if any(factor.site.record.scan in chains for factor in factors):
+            stepped += factors
+            continue
+        seen = np.zeros(root.size, bool)
+        for level in root.descend():
+            for factor, owner in level.factors.items():
+                if factor.site.role == "observed":
+                    counts = _observed(factor.site)
+                    if counts is None:
+                        seen[level.root_units(owner)] = True
+                    else:
+                        owner, counts = np.broadcast_arrays(owner, np.broadcast_to(counts, factor.site.record.shape)[factor.box])
+                        seen[level.root_units(owner[counts])] = True
+        total += seen.sum() if root.weight is None else root.weight[seen].sum()
+    return float(total + _count_steps(stepped, chains))
+
+
+def _observed(site: Site) -> Any:
+    if site.latent is None or site.data is None:
+        return site.present
+    return ~np.isnan(site.data) & (True if site.unmasked is None else site.unmasked)
+
+
+def _count_steps(factors: Sequence[Factor], chains: Collection[int]) -> float:
+    sites = list(dict.fromkeys(factor.site for factor in factors))
+    total = 0.0
+    for scan in chains:
+        inside = [site for site in sites if site.record.scan == scan]
+        latents = [site for site in inside if site.latent]
+        if latents:
+            total += _count_cells([site for site in inside if site.role == "observed"] or latents, latents)
+    # A state drawn before the scan is a step too, unlike a class that every step reads.
+    first = min((site.record.number for site in sites if site.record.scan in chains), default=0)
+    everywhere = {s.latent for f in factors if f.site.record.scan in chains and f.box[0].size > 1 for s in f.states}
+    before: dict[Site, list[Site]] = {}
+    for factor in factors:
+        states = [s.latent.site for s in factor.states if s.latent not in everywhere]
+        if factor.site.role == "observed" and factor.site.record.number < first and states:
+            before.setdefault(max(states, key=lambda site: site.record.number), []).append(factor.site)
+    return total + sum(_count_cells(observed, [state]) for state, observed in before.items())
+
+
+def _count_cells(observed: Sequence[Site], latents: Sequence[Site]) -> float:
+    """The weighted cells of the coarsest latent at which anything is observed."""
+    latent = min(latents, key=lambda site: np.prod(site.record.shape[: site.record.batch_rank]))
+    shape = latent.record.shape[: latent.record.batch_rank]
+    seen = np.zeros(shape, bool)
+    for site in observed:
+        counts = _observed(site)
+        counts = np.broadcast_to(True if counts is None else counts, site.record.shape)
+        counts = counts.reshape(counts.shape + (1,) * (len(shape) - counts.ndim))
+        seen |= counts.any(tuple(a for a in range(counts.ndim) if a >= len(shape) or counts.shape[a] != shape[a]), keepdims=True).reshape(
+            [n if n == m else 1 for n, m in zip(counts.shape, shape, strict=False)]
+        )
+    weight = 1.0 if latent.weight is None else latent.weight.reshape(latent.weight.shape[: len(shape)])
+    return float((seen * weight).sum())
