@@ -16,9 +16,9 @@ Array = Any
 Arguments = Mapping[str, Array]
 
 # Stands for log 0. Being finite, it gives 0 * log 0 = 0; being a power of two, it cancels exactly.
-IMPOSSIBLE = -(2.0**100)
+IMPOSSIBLE = -(2.0**300)
 # Log-densities below this hold a multiple of IMPOSSIBLE.
-POSSIBLE = IMPOSSIBLE * 2.0**-20
+POSSIBLE = IMPOSSIBLE * 2.0**-50
 # Closed forms keep probabilities and rates this far from 0, which EM could never leave.
 FLOOR = 1e-30
 EPS = float(np.finfo(np.float64).eps)
@@ -140,7 +140,7 @@ class Family:
 
     def collapsed(self, args: Arguments, resolution: Array) -> Array:
         """Whether the spread has shrunk to float64's resolution."""
-        return False
+        return jnp.zeros((), bool)
 
     def fault(self, args: Arguments) -> str | None:
         """What is wrong with NumPy arguments that give numbers but are no distribution."""

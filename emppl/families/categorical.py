@@ -14,6 +14,10 @@ from emppl.families.base import IMPOSSIBLE, Arguments, Array, Family, Form, Upda
 MOST_INDICATORS = 24
 
 
+def _unnormalized(probs: Array) -> Array:
+    return abs(probs.sum(-1) - 1) > 1e-5
+
+
 @dataclass(frozen=True)
 class Choice(Family):
     """A family with a vector of probabilities, spelt "probs" or "logits"."""
@@ -34,7 +38,7 @@ class Choice(Family):
 
     def natural(self, args: Arguments, centre: Array) -> tuple[Array, Array]:
         if self.spelling == "probs":
-            return 0.0, safe_log(args["probs"])
+            return jnp.where(_unnormalized(args["probs"]), jnp.nan, 0.0), safe_log(args["probs"])
         return 0.0, jax.nn.log_softmax(jnp.maximum(args["logits"], IMPOSSIBLE))
 
     def probabilities(self, args: Arguments) -> Array:
@@ -44,8 +48,10 @@ class Choice(Family):
         return (Update(self.spelling, Form.COUNTS, self.probabilities, lambda args, stats: (stats.sums,)),)
 
     def fault(self, args: Arguments) -> str | None:
-        if self.spelling == "probs" and (np.abs(args["probs"].sum(-1) - 1) > 1e-5).any():
-            return "its probabilities do not sum to 1. Give the parameter constraint=constraints.simplex, or use logits="
+        if self.spelling == "probs" and _unnormalized(args["probs"]).any():
+            return (
+                "its probabilities do not sum to 1. Give the parameter constraint=constraints.simplex, or use logits="
+            )
         return None
 
 

@@ -63,6 +63,9 @@ class Exponential(Family):
     def mean(self, args: Arguments) -> Array:
         return 1 / args["rate"]
 
+    def variances(self, args: Arguments) -> Array:
+        return args["rate"][..., None] ** -2
+
     def collapsed(self, args: Arguments, resolution: Array) -> Array:
         return args["rate"] * resolution > 0.1
 

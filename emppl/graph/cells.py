@@ -13,7 +13,7 @@ import numpy as np
 
 from emppl.graph import host, rules
 from emppl.graph.nodes import Data, Leaf, Node, Op, Operation, Rowed, Shape, concatenated, reshaped, walk
-from emppl.graph.sites import Gappy, Latent
+from emppl.graph.sites import Gappy, Latent, Point
 
 Index = tuple[Any, ...]
 
@@ -24,6 +24,10 @@ class Column(Leaf):
     def __init__(self, array: Any, shape: Shape) -> None:
         super().__init__(shape, array.dtype)
         self.array = array
+
+
+class Observed(Column):
+    """A site's own observations. Expressions keep it as it is, so that other values can be put in its place."""
 
 
 class State(Leaf):
@@ -99,6 +103,9 @@ class Pushdown:
         return _Inner(rank, {})
 
     def read(self, leaf: Rowed, index: Index) -> Node:
+        if isinstance(leaf, Point):
+            column = self.column(leaf.data, index)
+            return Observed(column.array, column.shape)
         if isinstance(leaf, Gappy):
             flags = self.column(leaf.gaps, index).array
             self.gaps.append((leaf, flags.any(tuple(range(self.rank, flags.ndim)))))
@@ -133,7 +140,9 @@ class Pushdown:
             return node
         if not node.sources:
             column = self.column(node, index)
-            return column if max(column.array.shape[: self.rank], default=1) > 1 else Data(column.array[(0,) * self.rank])
+            return (
+                column if max(column.array.shape[: self.rank], default=1) > 1 else Data(column.array[(0,) * self.rank])
+            )
         try:
             if not isinstance(node, Op):
                 raise rules.Blocked(range(len(index)))
@@ -153,7 +162,7 @@ class Pushdown:
         if not (isinstance(node, Op) and host.runs_elementwise(node) and len(node.inputs) == 1):
             return node
         (operand,) = node.inputs
-        return Column(host.elementwise(node, [operand.array]), node.shape) if isinstance(operand, Column) else node
+        return Column(host.elementwise(node, [operand.array]), node.shape) if type(operand) is Column else node
 
 
 class _Inner(Pushdown):

@@ -12,10 +12,10 @@ import numpy as np
 from emppl.errors import ModelError
 from emppl.families import Family
 from emppl.graph import checks, host
-from emppl.graph.cells import Coupled, Pushdown, State, Uneven, same, select
-from emppl.graph.nodes import Data, Node, Shape, apply
+from emppl.graph.cells import Column, Coupled, Pushdown, State, Uneven, same, select
+from emppl.graph.nodes import Node, Shape, apply
 from emppl.graph.records import Density
-from emppl.graph.sites import Latent, Site
+from emppl.graph.sites import Latent, Point, Site
 
 # A latent whose entries are read together becomes one variable for each, up to this many.
 MOST_ENTRIES = 64
@@ -77,6 +77,8 @@ class Factor:
     present: Any
     weight: Any
     states: list[State]
+    # The observations, cleaned.
+    observed: Column | None
     uses: dict[State, Use] = field(default_factory=dict)
 
     @property
@@ -153,11 +155,10 @@ class _Reader:
         def at_cells(array: Any) -> Any:
             return None if array is None else select(array, box, rank)[(..., *(0,) * rank)]
 
+        observed: Any = at(site.value) if isinstance(site.value, Point) else None
         try:
             args = {name: at(node) for name, node in density.args.items()}
-            if density.family and isinstance(site.value, Data):
-                args["value"] = pushdown.column(site.value, box + (None,) * len(site.record.event_shape))
-            elif density.family:
+            if density.family:
                 args["value"] = at(site.value)
             if site.latent:
                 at(site.latent)
@@ -167,8 +168,11 @@ class _Reader:
             for piece in self._pieces(box, uneven.labels):
                 yield from self._push(site, density, piece)
             return
-        gate = apply(lambda *each: jnp.stack([g.astype(bool).reshape(()) for g in each]).all(), *gates) if gates else None
-        factor = Factor(site, density, box, args, gate, at_cells(site.present), at_cells(site.weight), pushdown.states)
+        gate = (
+            apply(lambda *each: jnp.stack([g.astype(bool).reshape(()) for g in each]).all(), *gates) if gates else None
+        )
+        present, weight = at_cells(site.present), at_cells(site.weight)
+        factor = Factor(site, density, box, args, gate, present, weight, pushdown.states, observed)
         checks.check_factor(factor, pushdown)
         yield factor
 
@@ -176,7 +180,9 @@ class _Reader:
         """The box, cut along the first axis on which the labels vary."""
         axis = next(axis for axis, size in enumerate(labels.shape) if size > 1)
         profiles = np.moveaxis(labels, axis, 0).reshape(labels.shape[axis], -1)
-        kinds = profiles[:, 0] if profiles.shape[1] == 1 else np.unique(profiles, axis=0, return_inverse=True)[1].ravel()
+        kinds = (
+            profiles[:, 0] if profiles.shape[1] == 1 else np.unique(profiles, axis=0, return_inverse=True)[1].ravel()
+        )
         if (kinds == kinds[0]).all():
             yield from self._pieces(box, labels.take([0], axis))
             return
@@ -296,5 +302,9 @@ def _latest(times: dict[State, Any]) -> Any:
 
 def _flat(index: list[Any], shape: Shape, rank: int) -> Any:
     """Flat positions, without a copy where only one axis counts."""
-    terms = [i if prod(shape[a + 1 :]) == 1 else i.astype(int) * prod(shape[a + 1 :]) for a, i in enumerate(index) if shape[a] > 1]
+    terms = [
+        i if prod(shape[a + 1 :]) == 1 else i.astype(int) * prod(shape[a + 1 :])
+        for a, i in enumerate(index)
+        if shape[a] > 1
+    ]
     return sum(terms[1:], terms[0]) if terms else np.zeros((1,) * rank, int)

@@ -12,6 +12,8 @@ from emppl.errors import DataError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+LARGEST_COPY = 2**26
+
 
 class _Columns(dict[str, Any]):
     """A data frame whose columns are plain arrays."""
@@ -32,6 +34,11 @@ class _Columns(dict[str, Any]):
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+
+def snapshot(arguments: Arguments) -> Arguments:
+    """The arguments, safe from later changes by the caller, except arrays larger than `LARGEST_COPY`."""
+    return _convert(arguments, _copy)  # type: ignore[no-any-return]
 
 
 def readings(arguments: Arguments) -> Iterator[Arguments]:
@@ -82,6 +89,13 @@ def _widen(value: Any) -> Any:
         wide = np.asarray(value, float) if isinstance(value, jax.Array) else value.astype(float)
         return jax.device_put(wide) if isinstance(value, jax.Array) else wide
     return value.view() if isinstance(value, np.ndarray) else value
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K") if value.nbytes <= LARGEST_COPY else value
+    # Pandas copies on write.
+    return value.copy(deep=False) if isinstance(value, pd.DataFrame | pd.Series) else value
 
 
 def _plain(value: Any) -> Any:

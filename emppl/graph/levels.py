@@ -127,7 +127,12 @@ class _Nesting:
             self._require(child, parent, (rows == targets).all())
             return
         known = self.maps[child].get(parent)
-        if known is None and rows.size == child.count and is_identity(rows) and rows.size >= np.broadcast(rows, targets).size:
+        if (
+            known is None
+            and rows.size == child.count
+            and is_identity(rows)
+            and rows.size >= np.broadcast(rows, targets).size
+        ):
             self.maps[child][parent] = np.broadcast_to(targets, rows.shape).reshape(-1)
             return
         rows, targets, present = np.broadcast_arrays(rows, targets, True if present is None else present)
@@ -145,7 +150,13 @@ class _Nesting:
         parent = min(maps, key=self.rank.__getitem__)
         rows = maps.pop(parent)
         for other, targets in maps.items():
-            self._link(parent, other, rows, targets, None if min(rows.min(), targets.min()) >= 0 else (rows >= 0) & (targets >= 0))
+            self._link(
+                parent,
+                other,
+                rows,
+                targets,
+                None if min(rows.min(), targets.min()) >= 0 else (rows >= 0) & (targets >= 0),
+            )
         if rows.min() == UNKNOWN:
             rows = self._place_strays(parent, rows, maps)
         self.parents[child] = parent, rows

@@ -36,7 +36,9 @@ def first_row(record: Record, flags: Any) -> str:
 def refuse(record: Record, flags: Any, values: Any, cause: str) -> None:
     """Raise for the first flagged cell, if there is one."""
     if flags.any():
-        value = np.broadcast_to(values, np.broadcast_shapes(values.shape, flags.shape + (1,) * (values.ndim - flags.ndim)))
+        value = np.broadcast_to(
+            values, np.broadcast_shapes(values.shape, flags.shape + (1,) * (values.ndim - flags.ndim))
+        )
         shown = value[np.unravel_index(int(np.argmax(flags)), flags.shape)]
         raise DataError(f"Site {record.name!r}, row {first_row(record, flags)}: the value {shown} {cause}")
 
@@ -73,7 +75,9 @@ def weights(name: str, scale: Any, unmasked: Any) -> Any:
     bad = both(~(np.isfinite(scale) & (scale >= 0)), unmasked)
     if bad.any():
         row = np.unravel_index(int(np.argmax(bad)), bad.shape)
-        raise DataError(f"Site {name!r}, row {max(row, default=0)}: its weight is negative, infinite or NaN. Fix or mask it.")
+        raise DataError(
+            f"Site {name!r}, row {max(row, default=0)}: its weight is negative, infinite or NaN. Fix or mask it."
+        )
     return np.nan_to_num(scale.astype(float), nan=1.0, posinf=1.0)
 
 
@@ -84,7 +88,9 @@ def _within(data: Any, limits: list[Any]) -> bool:
 
 def _fill(data: Any, counted: Any, event_axes: tuple[int, ...]) -> Any:
     """Copy one valid event into the others. A partly missing event only needs finite entries."""
-    data, counted = np.broadcast_arrays(data, counted)
+    # Data that is shared between cells counts if any of them does.
+    counted = counted.any(tuple(axis for axis, size in enumerate(data.shape) if size == 1), keepdims=True)
+    counted = np.broadcast_to(counted, data.shape)
     whole = counted.all(event_axes)
     if whole.any():
         return np.where(counted, data, data[np.unravel_index(int(np.argmax(whole)), whole.shape)])

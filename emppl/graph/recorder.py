@@ -73,7 +73,9 @@ class Recorder(Messenger):  # type: ignore[misc]
                 declared, number = numeric(leaf, name).astype(float), next(ledger.numbers)
                 value = mark(ledger.anchor, "value", number, jax.ShapeDtypeStruct(declared.shape, declared.dtype))
                 constraint = msg["kwargs"].get("constraint", constraints.real)
-                ledger.declarations.append(distributions.declare(ledger.anchor, name, number, constraint, declared, value))
+                ledger.declarations.append(
+                    distributions.declare(ledger.anchor, name, number, constraint, declared, value)
+                )
                 return value
 
             if self.anchor is not ledger.anchor:
@@ -157,6 +159,11 @@ class Recorder(Messenger):  # type: ignore[misc]
     def _observed(self, record: Record, base: Any, value: Any) -> Any:
         rank, dtype = len(record.shape), _dtype(base, replace(record, value=value))
         stored = aligned(value, rank + base.event_dim)
+        if record.masks and not record.auxiliary:
+            # `obs_mask` may make a gap of one cell among several that share a value.
+            stored = (np if isinstance(stored, np.ndarray) else jnp).broadcast_to(
+                stored, record.shape + record.event_shape
+            )
         if record.auxiliary:
             density = distributions.density_of(base, value, rank, record.name, observed=False)
             self.records[record.name] = replace(record, densities=(density,))
@@ -205,7 +212,9 @@ def _whole_shape(msg: dict[str, Any], value: Any) -> tuple[int, ...]:
     own = (1,) * (value.ndim - len(declared)) + declared
     stretched = [a != b for a, b in zip(padded, own, strict=True)]
     # Data that is broadcast while it broadcasts the distribution is a column against a row: N x N cells.
-    crossed = any(a == 1 < b for a, b in zip(padded, own, strict=True)) and np.prod(own) < np.prod(np.maximum(padded, own))
+    crossed = any(a == 1 < b for a, b in zip(padded, own, strict=True)) and np.prod(own) < np.prod(
+        np.maximum(padded, own)
+    )
     if crossed or any(s and 1 not in (a, b) for s, a, b in zip(stretched, padded, own, strict=True)):
         raise DataError(
             f"Site {name!r}: the data has shape {value.shape}, but its distribution and plates have shape {declared}. "
@@ -215,7 +224,9 @@ def _whole_shape(msg: dict[str, Any], value: Any) -> tuple[int, ...]:
 
 
 def _check_weights(name: str, scale: Any, shape: tuple[int, ...]) -> None:
-    if scale is not None and (scale.ndim > len(shape) or any(a not in (1, b) for a, b in zip(scale.shape, shape, strict=True))):
+    if scale is not None and (
+        scale.ndim > len(shape) or any(a not in (1, b) for a, b in zip(scale.shape, shape, strict=True))
+    ):
         raise ModelError(
             f"Site {name!r} has shape {shape} but is scaled by an array of shape {scale.shape}. "
             "Put handlers.scale around the data's plate only, with one weight for each of its rows."

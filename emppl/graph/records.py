@@ -73,7 +73,9 @@ class Record:
 def mark(anchor: Any, role: str, number: int, value: Any) -> Any:
     """Label a value in the jaxpr. Tying it to `anchor` keeps it traced, and stacks it along a scan."""
     tie = jax.lax.broadcast(jax.lax.convert_element_type(anchor * 0, value.dtype), value.shape)
-    return checkpoint_name(tie if isinstance(value, jax.ShapeDtypeStruct) else jax.lax.add(tie, value), label(role, number))
+    return checkpoint_name(
+        tie if isinstance(value, jax.ShapeDtypeStruct) else jax.lax.add(tie, value), label(role, number)
+    )
 
 
 def label(role: str, number: int) -> str:

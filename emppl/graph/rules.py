@@ -72,7 +72,7 @@ def _on(pushdown: "cells.Pushdown", node: Op, index: Index, indices: Sequence[Se
 def _moved(pushdown: "cells.Pushdown", node: Op, index: Index, operand: Node, source: Sequence[Any]) -> Node:
     """For an operation that, at this cell, leaves the entries of `operand` in their order."""
     result, shape = pushdown.at(operand, tuple(source)), cells.narrowed(node.shape, index)
-    if isinstance(result, cells.Column):
+    if type(result) is cells.Column:
         return cells.Column(result.array.reshape(result.array.shape[: pushdown.rank] + shape), shape)
     return reshaped(result, shape)
 
@@ -198,7 +198,9 @@ def _concatenate(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
     ends = np.cumsum([1 if stacks else operand.shape[axis] for operand in node.inputs])
     first, last = np.searchsorted(ends, [position.min(), position.max()], side="right")
     if first == last:
-        return _moved(pushdown, node, index, node.inputs[first], source(position - ends[first - 1] if first else position))
+        return _moved(
+            pushdown, node, index, node.inputs[first], source(position - ends[first - 1] if first else position)
+        )
     if position.size in position.shape and (node.reads(Rowed) or ends[-1] > SHORT):
         raise cells.Uneven(np.searchsorted(ends, position, side="right"))
     raise Blocked([axis])
@@ -233,7 +235,10 @@ def _runs(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[int], list[
 
     sides = ends(new), ends(old)
     cuts = [1, *sorted(set(sides[0].values()) & set(sides[1].values()))]
-    runs = [[[a for a, end in side.items() if lo < end <= hi] for side in sides] for lo, hi in zip(cuts, cuts[1:], strict=False)]
+    runs = [
+        [[a for a, end in side.items() if lo < end <= hi] for side in sides]
+        for lo, hi in zip(cuts, cuts[1:], strict=False)
+    ]
     return [(after, before) for after, before in runs]
 
 
@@ -249,7 +254,10 @@ def _dot(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
     contracted, batched = node.operation.params["dimension_numbers"]
     rest = iter(index[len(batched[0]) :])
     sources = [
-        [index[list(batch).index(a)] if a in batch else None if a in summed else next(rest) for a in range(len(x.shape))]
+        [
+            index[list(batch).index(a)] if a in batch else None if a in summed else next(rest)
+            for a in range(len(x.shape))
+        ]
         for x, summed, batch in zip(node.inputs, contracted, batched, strict=True)
     ]
     return _on(pushdown, node, index, sources)
@@ -317,7 +325,9 @@ def _custom_derivative(pushdown: "cells.Pushdown", node: Op, index: Index) -> No
     operation, slot, kinds = node.operation, node.slot, [abstract(operand) for operand in node.inputs]
     axes, shape = [axis for axis, i in enumerate(index) if i is not None], node.shape
     floats = [position for position, kind in enumerate(kinds) if kind.dtype.kind == "f"]
-    narrow = _narrow(pushdown, lambda *xs: [jaxpr_as_fun(operation.params["call_jaxpr"])(*xs)[slot]], kinds, shape, axes)
+    narrow = _narrow(
+        pushdown, lambda *xs: [jaxpr_as_fun(operation.params["call_jaxpr"])(*xs)[slot]], kinds, shape, axes
+    )
     if narrow is None or not axes:
         raise Blocked(axes)
     primal, reads = narrow
@@ -343,7 +353,12 @@ def _custom_derivative(pushdown: "cells.Pushdown", node: Op, index: Index) -> No
         for operand, read in zip(node.inputs, reads, strict=True)
     ]
     params = {"call_jaxpr": operation.params["call_jaxpr"], "axes": (*axes, slot)}
-    return Op(Operation("custom_narrow", lambda *xs: [function(*xs)], params), operands, cells.narrowed(shape, index), node.dtype)
+    return Op(
+        Operation("custom_narrow", lambda *xs: [function(*xs)], params),
+        operands,
+        cells.narrowed(shape, index),
+        node.dtype,
+    )
 
 
 def _narrow(

@@ -97,7 +97,9 @@ def _memory(traced: Any, size: int, records: dict[str, Record]) -> tuple[list[in
         return nodes.Marker(name, operand) if name in latents else operand
 
     carry = nodes.flatten(traced, arguments, marker)[:size]
-    feeds = np.array([[source in node.sources for source in arguments[:size]] for node in carry], bool).reshape(size, size)
+    feeds = np.array([[source in node.sources for source in arguments[:size]] for node in carry], bool).reshape(
+        size, size
+    )
     reach = feeds
     for _ in range(size):
         reach = reach | reach @ feeds

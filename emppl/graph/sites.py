@@ -26,6 +26,14 @@ class Latent(Rowed):
         self.site, self.lowest, self.size = site, lowest, size
 
 
+class Point(Rowed):
+    """The cleaned observations at which a site's density is taken."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data.shape, data.dtype)
+        self.data = data
+
+
 class Gappy(Rowed):
     """Observed values of which some are missing. Only cells that are themselves missing or masked may read those."""
 
@@ -50,6 +58,8 @@ class Site:
     data: Any = None
     # Cells whose density counts.
     present: Any = None
+    # The least and greatest code, if the support is finite.
+    limits: tuple[int, int] | None = None
     # Set for latents, and for observed sites whose missing cells are summed over.
     latent: Latent | None = None
 
@@ -138,7 +148,7 @@ class _Resolver:
         node = self.meanings[marker.label]()
         if node.dtype != marker.dtype:
             node = apply(lambda array: array.astype(marker.dtype), node)
-        if np.prod(node.shape) != np.prod(marker.shape):
+        if np.prod(node.shape) < np.prod(marker.shape):
             return apply(lambda array: jnp.broadcast_to(array, marker.shape), node)
         return reshaped(node, marker.shape)
 
@@ -197,17 +207,16 @@ class _Resolver:
             data = np.where(withheld.reshape(withheld.shape + (1,) * len(record.event_shape)), np.nan, data)
         bounds = jax.tree.map(self.resolve, record.bounds)
         limits = None if bounds is None or bounds[0].sources or bounds[1].sources else [*map(host.evaluate, bounds)]
+        site.limits = limits and (int(np.nanmin(limits[0])), int(np.nanmax(limits[1])))  # type: ignore[assignment]
         clean = observations.clean(record, data, site.unmasked, limits)
-        site.data, site.present, site.value = data, clean.present, Data(clean.filled, data.shape)
+        site.data, site.present, site.value = data, clean.present, Point(Data(clean.filled, clean.filled.shape))
         if clean.gaps is None:
             self.meanings[returned] = lambda: value
-        elif returned not in self._read_markers:
-            self.meanings[returned] = lambda: Gappy(site, clean.filled, clean.gaps, data.shape)
-        elif limits is not None and data.shape == record.shape:
+        elif returned in self._read_markers and limits is not None and data.shape == record.shape:
             site.value = site.latent = self._latent(site)
             site.present = site.unmasked
         else:
-            gappy = Gappy(site, clean.filled, clean.gaps, data.shape)
+            gappy = Gappy(site, clean.filled, clean.gaps, clean.filled.shape)
             self.meanings[returned] = lambda: gappy
         return clean.seen
 

@@ -78,7 +78,9 @@ def _trace(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eage
         recorder = Recorder(ledger, anchor)
         with recorder, jax.ensure_compile_time_eval() if eager else nullcontext():
             model(*arguments[0], **arguments[1])
-        leaves, structure = jax.tree.flatten((list(recorder.records.values()), ledger.declarations, recorder.deterministic))
+        leaves, structure = jax.tree.flatten(
+            (list(recorder.records.values()), ledger.declarations, recorder.deterministic)
+        )
         return leaves
 
     with HANDLER_LOCK, numpyro.validation_enabled(False):

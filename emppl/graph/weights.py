@@ -80,7 +80,9 @@ def count_observations(roots: Sequence[Level], chains: Collection[int]) -> float
                     if counts is None:
                         seen[level.root_units(owner)] = True
                     else:
-                        owner, counts = np.broadcast_arrays(owner, np.broadcast_to(counts, factor.site.record.shape)[factor.box])
+                        owner, counts = np.broadcast_arrays(
+                            owner, np.broadcast_to(counts, factor.site.record.shape)[factor.box]
+                        )
                         seen[level.root_units(owner[counts])] = True
         total += seen.sum() if root.weight is None else root.weight[seen].sum()
     return float(total + _count_steps(stepped, chains))
@@ -120,8 +122,8 @@ def _count_cells(observed: Sequence[Site], latents: Sequence[Site]) -> float:
         counts = _observed(site)
         counts = np.broadcast_to(True if counts is None else counts, site.record.shape)
         counts = counts.reshape(counts.shape + (1,) * (len(shape) - counts.ndim))
-        seen |= counts.any(tuple(a for a in range(counts.ndim) if a >= len(shape) or counts.shape[a] != shape[a]), keepdims=True).reshape(
-            [n if n == m else 1 for n, m in zip(counts.shape, shape, strict=False)]
-        )
+        seen |= counts.any(
+            tuple(a for a in range(counts.ndim) if a >= len(shape) or counts.shape[a] != shape[a]), keepdims=True
+        ).reshape([n if n == m else 1 for n, m in zip(counts.shape, shape, strict=False)])
     weight = 1.0 if latent.weight is None else latent.weight.reshape(latent.weight.shape[: len(shape)])
     return float((seen * weight).sum())

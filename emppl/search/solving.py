@@ -1,0 +1,182 @@
+"""From a surrogate and the user's options to the winning descent on all the data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from emppl.algorithms import SPESO, Certificate, Descent, Progress, Status, certify
+from emppl.errors import FitError
+from emppl.protocol import Vector
+from emppl.search.race import Race, Run
+from emppl.search.sampling import search_views
+from emppl.search.starts import Starts
+from emppl.surrogate import ModelSurrogate, Posterior
+
+# Distinct optima of a subsample that are tried on all the data, if they are within this many standard errors.
+FINALISTS, MARGIN = 3, 3.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that steer a search. None stands for the default."""
+
+    method: Any = "auto"
+    starts: int | None = None
+    tol: float | None = None
+    max_iter: int | None = None
+    progress: bool | Literal["auto"] = "auto"
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.method, str) and self.method == "auto"
+
+    @property
+    def converges(self) -> bool:
+        """Whether descents may stop by themselves."""
+        return self.tol != 0 and self.max_iter != 0
+
+
+@dataclass(eq=False)
+class Outcome:
+    """The winning descent, the fate of every start, and the passes that it all took."""
+
+    surrogate: ModelSurrogate
+    run: Run
+    starts: dict[str, list[Any]]
+    n_passes: int
+
+    @cached_property
+    def certificate(self) -> Certificate:
+        descent, passes = self.run.descent, self.surrogate.n_passes
+        certificate = certify(
+            self.surrogate,
+            descent.bound,
+            converged=descent.converged,
+            escapes=descent.escapes,
+            collapsed=bool(self.run.fault),
+        )
+        self.surrogate.n_passes = passes
+        return certificate
+
+
+def solve(
+    surrogate: ModelSurrogate, init: dict[str, Any] | None, settings: Settings, rng: np.random.Generator
+) -> Outcome:
+    """Search for the best optimum, from `init` if there is one."""
+    with Progress(settings.progress) as progress:
+        return _Solver(surrogate, settings, rng, progress).solve(init)
+
+
+class _Solver:
+    def __init__(
+        self, surrogate: ModelSurrogate, settings: Settings, rng: np.random.Generator, progress: Progress
+    ) -> None:
+        self.surrogate, self.settings, self.rng, self.progress = surrogate, settings, rng, progress
+        self.method = settings.method
+        if settings.is_auto:
+            self.method = SPESO() if settings.converges else "accelerated"
+
+    @cached_property
+    def race(self) -> Race:
+        views, settings = search_views(self.surrogate, self.rng), self.settings
+        if views.surrogate is not self.surrogate:
+            return Race(Starts(views, self.rng), "accelerated", None, None, self.progress)
+        return Race(Starts(views, self.rng), self.method, settings.tol, settings.max_iter, self.progress)
+
+    def solve(self, init: dict[str, Any] | None) -> Outcome:
+        settings, first = self.settings, None if init is None else self._first(init)
+        if first is not None and settings.starts in (None, 1):
+            runs = [winner := self._revived(self._finish(first))]
+        else:
+            race = self.race
+            race.run_starts(settings.starts, first)
+            if settings.is_auto and settings.converges and self._is_worth_moving(race.best):
+                race.revive()
+                race.explore()
+            runs, winner = race.runs, self._final(race)
+        if not np.isfinite(winner.descent.objective):
+            self._fail(winner.descent.x, len(runs))
+        table = {
+            "objective": [run.descent.objective for run in runs],
+            "fate": [run.fate for run in runs],
+            "n_iter": [run.descent.n_iter for run in runs],
+            "moves": [run.moves for run in runs],
+            "best": [len(runs) == 1 or self.race.agree(run, self.race.best) for run in runs],
+        }
+        return Outcome(self.surrogate, winner, table, self.surrogate.n_passes)
+
+    def _first(self, init: dict[str, Any]) -> Vector:
+        """Parameters that `init` leaves out start from the data, unless the fit only evaluates."""
+        space = self.surrogate.space
+        x = space.overridden(space.declared(), init)
+        whole = all(
+            block.name in init or not size for block, size in zip(space.blocks, space.coordinates.sizes, strict=True)
+        )
+        if whole or self.settings.max_iter == 0:
+            return x
+        return space.overridden(self.race.starts.completed(init), init)
+
+    def _finish(self, x: Vector) -> Run:
+        return Run(
+            Descent(self.surrogate, x, self.method, self.settings.tol, self.settings.max_iter, self.progress).advance()
+        )
+
+    @staticmethod
+    def _is_worth_moving(run: Run) -> bool:
+        return bool(np.isfinite(run.descent.objective)) and run.descent.status is not Status.MAX_ITER
+
+    def _revived(self, run: Run) -> Run:
+        """A single start keeps to its own optimum, unless a component died or collapsed on the way there."""
+        if not (
+            self.settings.is_auto
+            and self.settings.converges
+            and self._is_worth_moving(run)
+            and self.surrogate.has_latents
+        ):
+            return run
+        race = self.race
+        race.runs = [race.run(run.descent.x, None)]
+        race.revive()
+        if not race.best.moves:
+            return run
+        revived = self._final(race)
+        return revived if revived.rank < run.rank else run
+
+    def _final(self, race: Race) -> Run:
+        """Finish the best run, or on all the data the best few optima of a subsample."""
+        if race.surrogate is self.surrogate:
+            while (best := race.best).descent.status is Status.RUNNING:
+                best.dropped = False
+                best.descent.advance()
+            return best
+        finalists: list[Run] = []
+        # Between samples, a log-likelihood ratio varies by about the root of twice its size.
+        inflation = sum(part.rows.size for part in self.surrogate.parts) / sum(
+            part.rows.size for part in race.surrogate.parts
+        )
+        for run in sorted(race.runs, key=lambda run: run.rank):
+            close = run.rank[:2] == race.best.rank[:2] and run.rank[2] - race.best.rank[2] <= 2 * MARGIN**2 * inflation
+            if close and not run.dropped and not any(race.agree(run, other) for other in finalists):
+                finalists.append(run)
+        return self._playoff([run.descent.x for run in finalists[:FINALISTS]])
+
+    def _playoff(self, points: list[Vector]) -> Run:
+        settings = self.settings
+        if len(points) == 1 or not settings.converges:
+            return self._finish(points[0])
+        final = Race(self.race.starts, self.method, settings.tol, settings.max_iter, self.progress, self.surrogate)
+        for x in points:
+            final.runs.append(final.run(x, final.best if final.runs else None))
+        return self._final(final)
+
+    def _fail(self, x: Vector, count: int) -> None:
+        posterior = Posterior(self.surrogate, x)
+        posterior.check_covariates()
+        posterior.checked(posterior.details())
+        raise FitError(
+            f"The objective is not finite at {'the start' if count == 1 else f'any of the {count} starts'}. "
+            "Check that every parameter has the constraint that its distribution needs, that probabilities sum to 1 "
+            "and that no covariate is NaN, or pass a valid point as init=."
+        )

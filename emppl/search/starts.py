@@ -1,0 +1,107 @@
+"""Starts for any model: responsibilities drawn from the data, and then an M-step."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from emppl.protocol import Vector
+from emppl.search.views import Group, Views
+
+# Every state keeps this much of every unit, so that no component starts on too few points, or at an exact 0.
+SOFTNESS = 1e-2
+POOLED_ROUNDS, START_ROUNDS = 60, 4
+# Features and rounds of k-means for successive starts. None is a random partition.
+_KINDS = (
+    ("values", 6),
+    ("values", 0),
+    ("joint", 0),
+    ("values", 1),
+    ("extremes", 2),
+    ("values", 0),
+    ("joint", 3),
+    (None, 0),
+)
+
+
+class Starts:
+    """Draws starting points."""
+
+    def __init__(self, views: Views, rng: np.random.Generator) -> None:
+        self.views, self.surrogate, self.rng = views, views.surrogate, rng
+
+    def draw(self, number: int) -> Vector:
+        """The start with this number. They take turns at several ways of partitioning the data."""
+        if not self.views.groups:
+            return self.jittered(self.pooled, 0.3 * min(number, 3))
+        kind, rounds = _KINDS[number % len(_KINDS)]
+        assignments = [self._partition(group, kind, rounds) for group in self.views.groups]
+        return self.fitted(self.jittered(self.pooled, 0.01), assignments)
+
+    def completed(self, values: dict[str, Any]) -> Vector:
+        """A start for the parameters that `values` leaves out, with the states labelled as `values` has them."""
+        x = self.surrogate.space.overridden(self.pooled, values)
+        with np.errstate(all="ignore"):
+            bound = self.surrogate.at(x)
+        responsibilities = self.views.responsibilities(bound)
+        # Values that do not tell the states apart leave that to the data.
+        alike = all(
+            np.ptp(own[group.weight > 0], axis=0).max() < 1e-6
+            for group, own in zip(self.views.groups, responsibilities, strict=True)
+        )
+        spreads = any(block.name in values and block.domain != "simplex" for block in self.surrogate.space.blocks)
+        return self.draw(0) if alike and not spreads else self.fitted(x, responsibilities)
+
+    def fitted(self, x: Vector, responsibilities: list[Any], softness: float = SOFTNESS) -> Vector:
+        """The M-step from ``x`` for these responsibilities."""
+        tilts = [np.log(own + softness / own.shape[1]) for own in responsibilities]
+        with np.errstate(all="ignore"):
+            return self.surrogate.at(x, self.views.guides(tilts)).improved(START_ROUNDS)
+
+    def jittered(self, x: Vector, size: float) -> Vector:
+        """Numerical parameters can start on a symmetry, such as zero weights, that responsibilities do not break."""
+        chosen, x = self.surrogate.numerical, x.copy()
+        if not self.surrogate.updates.quadratic:
+            scale = np.where(
+                self.surrogate.logarithmic[chosen] | (x[chosen] == 0), 1.0, np.minimum(np.abs(x[chosen]), 1.0)
+            )
+            x[chosen] += size * scale * self.rng.normal(size=len(chosen))
+        return x
+
+    @cached_property
+    def pooled(self) -> Vector:
+        """The fit with all states alike. It brings declared zeros and ones to the data's own scale."""
+        x, guides = self.surrogate.space.declared(), self.views.guides([None] * len(self.views.groups))
+        # The second step takes its statistics about the right centre.
+        for _ in range(2):
+            with np.errstate(all="ignore"):
+                better = self.surrogate.at(x, guides).improved(POOLED_ROUNDS)
+            x = better if np.isfinite(better).all() else x
+        return x
+
+    def _partition(self, group: Group, kind: str | None, rounds: int) -> Any:
+        if kind is None or not group.values.any():
+            return self.rng.dirichlet(np.full(group.size, 0.5), len(group.weight))
+        labels = cluster(getattr(group, kind), group.weight, group.size, rounds, self.rng)
+        return np.eye(group.size)[labels]
+
+
+def cluster(features: Any, weight: Any, size: int, rounds: int, rng: np.random.Generator) -> Any:
+    """Labels from k-means++ seeds (Arthur and Vassilvitskii, 2007) and some rounds of k-means."""
+    lengths, chances = (features**2).sum(1), weight
+    centres, nearest = np.empty((size, features.shape[1])), np.full(len(features), np.inf)
+    for k in range(size):
+        ends = chances.cumsum()
+        centres[k] = features[min(np.searchsorted(ends, rng.random() * ends[-1]), len(ends) - 1)]
+        nearest = np.minimum(nearest, np.maximum(lengths - 2 * features @ centres[k] + centres[k] @ centres[k], 0))
+        # Without rounds, a gentler preference for far points keeps outliers from being every start's seeds.
+        chances = weight * ((nearest if rounds else np.sqrt(nearest)) + 1e-12)
+    # A trace of noise shares ties out.
+    noise = 1e-9 * rng.random((len(features), size))
+    for number in range(rounds + 1):
+        labels = (2 * features @ centres.T - (centres**2).sum(1) + noise).argmax(1)
+        if number < rounds:
+            members = np.eye(size)[labels].T * weight
+            masses = members.sum(1, keepdims=True)
+            centres = np.where(masses > 0, members @ features / np.maximum(masses, 1e-300), centres)
+    return labels

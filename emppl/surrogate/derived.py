@@ -1,0 +1,260 @@
+"""The EM surrogate that is derived from a model and its data."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from emppl.families.categorical import Choice
+from emppl.graph import Graph
+from emppl.graph.nodes import Free, name_of, walk
+from emppl.protocol import Bound, Vector
+from emppl.surrogate import expectation
+from emppl.surrogate.bound import ModelBound, NumericalBound, Pass
+from emppl.surrogate.charts import CHARTS
+from emppl.surrogate.expectation import Expectation, Totals
+from emppl.surrogate.matching import Updates, find_updates
+from emppl.surrogate.parts import Part, build_parts, loose_term
+from emppl.surrogate.passes import Runner, call, to_device
+from emppl.surrogate.rows import Rows
+from emppl.surrogate.rowwise import RowWise
+from emppl.surrogate.space import Space
+from emppl.surrogate.sweep import Guide
+
+# Newton's method is used on at most this many coordinates.
+MOST_NEWTON = 1000
+# How far inside their constraints projected parameters are kept.
+MARGIN = 1e-12
+
+
+class ModelSurrogate:
+    """A model's objective, with EM's bound at any point. It meets every protocol of `emppl.protocol`.
+
+    Attributes:
+        space: Translates between the flat coordinates and the model's named parameters.
+        n_passes: Passes over the data so far.
+    """
+
+    def __init__(self, graph: Graph, fixed: Mapping[str, Any]) -> None:
+        self.graph, self.space = graph, Space(graph.model, fixed)
+        with jax.enable_x64(True):
+            parts = [part for root in graph.roots for part in build_parts(root)]
+            loose = [loose_term(factor) for factor in graph.loose]
+        terms = [term for part in parts for term in part.plan.terms]
+        self.factors = [builder.factor for part in parts for builder in part.builders] + graph.loose
+        outside = {len(terms) + i: factor.site.role == "prior" for i, factor in enumerate(graph.loose)}
+        self.expectation = Expectation(
+            self.space.coordinates,
+            (*terms, *(term for term, _, _ in loose)),
+            tuple(number for number, is_prior in outside.items() if is_prior),
+            tuple(number for number, is_prior in outside.items() if not is_prior),
+        )
+        cells, by_part, by_loose, self._loose_totals = to_device(
+            (
+                self.space.cells,
+                [part.constants for part in parts],
+                [own for _, own, _ in loose],
+                [t for _, _, t in loose],
+            )
+        )
+        self.runners = [
+            Runner(part, self.space.coordinates, cells, own) for part, own in zip(parts, by_part, strict=True)
+        ]
+        self.data = cells, [own for part in by_part for own in part] + by_loose
+        self.n_passes = 0
+        # Whether every pass takes a guide and gives posteriors, so that a search compiles one kind of pass.
+        self.guided = False
+
+    def at(self, x: Vector, guides: list[Guide] | None = None) -> ModelBound:
+        """The E-step at ``x``. With `guides`, one for each part, its posterior is theirs instead of the model's."""
+        return (NumericalBound if self.updates.numerical else ModelBound)(self, np.asarray(x, float), guides)
+
+    def sweep(self, anchor: Vector, trial: Vector, guides: list[Guide] | None = None) -> Pass:
+        """A pass with the posterior at `anchor`, and row-wise terms expanded about `trial`."""
+        self.n_passes += 1
+        if guides is None and not self.guided:
+            sweeps = [runner.run(anchor, trial, "totals") for runner in self.runners]
+        else:
+            guides = guides or [runner.neutral for runner in self.runners]
+            sweeps = [runner.run(anchor, trial, "guided", g) for runner, g in zip(self.runners, guides, strict=True)]
+        totals = [own for sweep in sweeps for own in sweep.totals] + self._loose_totals
+        references = [own for sweep in sweeps for own in sweep.references] + [()] * len(self._loose_totals)
+        return Pass(sum(s.log_likelihood for s in sweeps), Totals(totals, references), [s.detail for s in sweeps])
+
+    @property
+    def parts(self) -> list[Part]:
+        return [runner.part for runner in self.runners]
+
+    @property
+    def has_latents(self) -> bool:
+        return any(part.variables for part in self.parts)
+
+    def on_rows(self, rows: Sequence[Rows]) -> Self:
+        """The surrogate for other rows, one set for each part: a subsample, say, or other weights."""
+        self._assessment  # noqa: B018 - found once, and then shared
+        other = copy(self)
+        other.runners = [runner.on(runner.part.with_rows(own)) for runner, own in zip(self.runners, rows, strict=True)]
+        other.n_passes = 0
+        return other
+
+    @cached_property
+    def updates(self) -> Updates:
+        """How each block of parameters is updated."""
+        probe = expectation.compiled_probe(self.expectation)
+        return find_updates(
+            self.expectation.terms, self.space, lambda raws: jax.tree.map(np.asarray, call(probe, raws, self.data))
+        )
+
+    @cached_property
+    def _assessment(self) -> tuple[Any, Any]:
+        return expectation.compiled_assessment(self.expectation, tuple(self.updates.rules)), to_device(
+            self.updates.maps
+        )
+
+    def assess(self, y: Vector, totals: Totals) -> Vector:
+        """The header, gradient and closed-form update of the expected log-posterior at ``y``."""
+        function, maps = self._assessment
+        return np.asarray(call(function, y, self.data, maps, totals))
+
+    @cached_property
+    def numerical(self) -> Any:
+        """The coordinates that have no closed form."""
+        return self._coordinates(self.updates.numerical)
+
+    @cached_property
+    def rowwise(self) -> Any:
+        """The coordinates whose change the statistics of a pass cannot follow exactly."""
+        terms = [term for term in self.expectation.terms if not term.exact]
+        return self._coordinates({block for term in terms for _, blocks in term.reads for block in blocks})
+
+    @cached_property
+    def has_hessian(self) -> bool:
+        rowwise = [term for term in self.expectation.terms if isinstance(term, RowWise) and term.hoisted]
+        return len(self.numerical) <= MOST_NEWTON and all(term.curved for term in rowwise)
+
+    def hessian(self, y: Vector, totals: Totals) -> Any:
+        """The bound's Hessian in the `numerical` coordinates."""
+        return -np.asarray(call(self._hessian, y, self.numerical, self.data, totals))
+
+    @cached_property
+    def _hessian(self) -> Any:
+        return expectation.compiled_hessian(self.expectation)
+
+    def spreads(self, x: Vector) -> dict[int, tuple[Any, Any]]:
+        """For each term with an estimated spread: its variances in each pool, and where they have collapsed."""
+        return jax.tree.map(np.asarray, call(expectation.compiled_spreads(self.expectation), x, self.data))  # type: ignore[no-any-return]
+
+    def describe_collapse(self, x: Vector) -> str:
+        """Which component of which site has collapsed."""
+        number, flags = next((number, flags) for number, (_, flags) in self.spreads(x).items() if flags.any())
+        term, factor = self.expectation.terms[number], self.factors[number]
+        position = np.unravel_index(int(flags.argmax()), flags.shape)
+        names = [state.latent.site.name for state in self.builders[number].states] if term.scope else []
+        states = [f"{name} = {k}" for name, k, size in zip(names, position, flags.shape, strict=False) if size > 1]
+        subject = f"Component {', '.join(states)} of site" if states else "The distribution of site"
+        return f"{subject} {factor.site.name!r} has collapsed: too few distinct points support its spread"
+
+    @property
+    def builders(self) -> list[Any]:
+        """What built each term inside a part."""
+        return [builder for part in self.parts for builder in part.builders]
+
+    @cached_property
+    def total_weight(self) -> float:
+        return self.graph.n_obs or 1.0
+
+    @cached_property
+    def logarithmic(self) -> Any:
+        flags = [CHARTS[block.domain].logarithmic(block.free.shape) for block in self.space.blocks]
+        for rule in self.updates.rules:
+            if rule.is_logarithmic:
+                flags[rule.block] = flags[rule.block] | (self.space.blocks[rule.block].domain == "real")
+        return self.space.flat(flags).astype(bool)
+
+    @cached_property
+    def shifts(self) -> list[Any]:
+        """Softmax rows. A prior on logits pins their shift down, so those are left out."""
+        blocks = self.space.blocks
+        return [line for b, line in self._softmax_lines if b not in self._with_priors or blocks[b].domain == "simplex"]
+
+    def snapped(self, x: Vector) -> Vector:
+        """The point to report. A prior may have no finite density at an exact 0, so its block stays as it is."""
+        return self.space.snapped(x, self._with_priors)
+
+    @cached_property
+    def _with_priors(self) -> set[int]:
+        terms = [self.expectation.terms[number] for number in self.expectation.priors]
+        return {block for term in terms for _, blocks in term.reads for block in blocks}
+
+    @property
+    def n_parameters(self) -> int:
+        return self.space.size - len(self._softmax_lines)
+
+    @cached_property
+    def _softmax_lines(self) -> list[tuple[int, Any]]:
+        lines = []
+        for position, block in enumerate(self.space.blocks):
+            if block.domain == "simplex":
+                lines += [(position, line[line >= 0]) for line in self.space.lines(position, -1) if line.max() >= 0]
+            elif block.domain == "real" and position in self._in_softmax:
+                lines += [(position, line) for line in self._shiftable(position)]
+        return lines
+
+    @cached_property
+    def _in_softmax(self) -> set[int]:
+        """The blocks that reach logits, or a softmax of the model's own."""
+        roots = [(factor, node) for factor in self.factors for node in factor.args.values()]
+        nodes = [node for factor, node in roots if isinstance(factor.family, Choice)]
+        nodes += [node for node in walk(node for _, node in roots) if name_of(node) == "reduce_max"]
+        return {source.position for node in nodes for source in node.sources if isinstance(source, Free)}
+
+    def _shiftable(self, position: int) -> list[Any]:
+        """The free lines of a block along an axis on which a common shift leaves the likelihood as it is."""
+        rng, passes = np.random.default_rng(0), self.n_passes
+        x = self.space.declared() + rng.uniform(0, 1e-3, self.space.size)
+        shape, found = self.space.blocks[position].free.shape, []
+        for axis in reversed([axis for axis, size in enumerate(shape) if size > 1]):
+            lines, shifted = [line for line in self.space.lines(position, axis) if line.min() >= 0], x.copy()
+            for line in lines:
+                shifted[line] += rng.uniform(0.5, 1)
+            tilted = shifted + np.isin(np.arange(len(x)), [line[0] for line in lines])
+            before, after, other = (self.sweep(point, point).log_likelihood for point in (x, shifted, tilted))
+            if abs(after - before) <= 1e-11 * abs(before) < abs(other - before):
+                found = lines
+                break
+        self.n_passes = passes
+        return found
+
+    def constrain(self, x: Vector) -> Vector:
+        return np.concatenate([np.zeros(0), *(value.ravel() for value in self.space.values(x))])
+
+    def unconstrain(self, theta: Vector) -> Vector:
+        blocks = zip(self.space.blocks, self._split(theta), strict=True)
+        return self.space.flat([CHARTS[block.domain].inverse(value) for block, value in blocks])  # type: ignore[no-any-return]
+
+    def project(self, theta: Vector) -> Vector:
+        blocks = zip(self.space.blocks, self._split(theta), self.space.cells, strict=True)
+        parts = [
+            CHARTS[b.domain].project(value, MARGIN, cells.held, cells.values).ravel() for b, value, cells in blocks
+        ]
+        return np.concatenate([np.zeros(0), *parts])
+
+    def constrained_gradient(self, bound: Bound) -> Vector:
+        assert isinstance(bound, ModelBound)
+        function = expectation.compiled_constrained_gradient(self.expectation)
+        gradients = call(function, self.space.values(bound.x), self.data[1], bound.local.totals)
+        return -np.concatenate([np.zeros(0), *map(np.ravel, map(np.asarray, gradients))])
+
+    def _split(self, theta: Vector) -> list[Any]:
+        shapes = self.space.coordinates.shapes
+        parts = np.split(theta, np.cumsum([prod(shape) for shape in shapes])[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
+
+    def _coordinates(self, blocks: Any) -> Any:
+        return np.flatnonzero(
+            np.repeat([p in blocks for p in range(len(self.space.blocks))], self.space.coordinates.sizes)
+        )

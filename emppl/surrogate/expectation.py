@@ -1,0 +1,133 @@
+"""The expected log-posterior as compiled code: its value, derivatives and closed-form maximizer, from statistics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from emppl.families import Form
+from emppl.surrogate.closed_form import Rule, closed_updates, solve
+from emppl.surrogate.expressions import Inputs
+from emppl.surrogate.space import Coordinates
+from emppl.surrogate.terms import Term
+
+# Places in the vector that `assess` returns, before the gradient and the closed-form update.
+VALUE, LOG_PRIOR, PENALTY, COLLAPSED, UNBOUNDED, HEADER = range(6)
+
+
+class Totals(NamedTuple):
+    """The statistics of every term, and what they are relative to."""
+
+    totals: Sequence[Any]
+    references: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """All the terms of a model. `priors` and `penalties` number those that lie outside every unit."""
+
+    coordinates: Coordinates
+    terms: tuple[Term, ...]
+    priors: tuple[int, ...]
+    penalties: tuple[int, ...]
+
+    def inputs(self, raws: Sequence[Any], data: Any) -> list[Inputs]:
+        cells, constants = data
+        values = self.coordinates.values(raws, cells)
+        return [Inputs(values, own) for own in constants]
+
+    def each(self, inputs: Sequence[Inputs], totals: Totals) -> list[Any]:
+        """Each term's expected log-density."""
+        return [term.expected(*own) for term, *own in zip(self.terms, inputs, *totals, strict=True)]
+
+    def value(self, x: Any, data: Any, totals: Totals) -> tuple[Any, list[Any]]:
+        each = self.each(self.inputs(self.coordinates.raws(x, data[0]), data), totals)
+        return sum(each[1:], each[0]), each
+
+    def collapses(self, inputs: Sequence[Inputs]) -> dict[int, Any]:
+        """For each term with an estimated spread, the pools in which it has shrunk to nothing."""
+        flags = {}
+        for number, (term, own) in enumerate(zip(self.terms, inputs, strict=True)):
+            if number not in self.priors and (flag := term.collapsed(own)) is not None:
+                flags[number] = flag
+        return flags
+
+
+@lru_cache(maxsize=128)
+def compiled_probe(expectation: Expectation) -> Callable[..., Any]:
+    """For raw arrays: each term's arguments, and the canonical argument and signature of each of its updates."""
+
+    def probe(raws: Sequence[Any], data: Any) -> Any:
+        results = []
+        for term, inputs in zip(expectation.terms, expectation.inputs(raws, data), strict=True):
+            args = term.pooled(inputs)
+            known = args | {"loc": args["loc"][..., 0]} if term.has_coefficients else args
+            results.append(
+                (args, [(u.canonical(known), u.signature and u.signature(known)) for u in closed_updates(term)])
+            )
+        return results
+
+    return jax.jit(probe)
+
+
+@lru_cache(maxsize=128)
+def compiled_assessment(expectation: Expectation, rules: tuple[Rule, ...]) -> Callable[..., Any]:
+    """At any point: a header, the gradient, and the point after the closed forms, means first."""
+    coordinates, terms = expectation.coordinates, expectation.terms
+
+    def assess(x: Any, data: Any, maps: Any, totals: Totals) -> Any:
+        (value, each), gradient = jax.value_and_grad(expectation.value, has_aux=True)(x, data, totals)
+        raws = coordinates.raws(x, data[0])
+        collapsed = sum(flags.any() for flags in expectation.collapses(expectation.inputs(raws, data)).values())
+        unbounded = 0
+        for means in (True, False):
+            stage = [
+                (rule, own) for rule, own in zip(rules, maps, strict=True) if (rule.form is Form.LOCATION) == means
+            ]
+            needed = {evidence.term for rule, _ in stage for evidence in rule.evidence}
+            rows = enumerate(zip(terms, expectation.inputs(raws, data), *totals, strict=True))
+            statistics: Any = {number: term.statistics(*own) for number, (term, *own) in rows if number in needed}
+            for rule, own in stage:
+                raws[rule.block], flag = solve(rule, own, raws[rule.block], terms, statistics)
+                unbounded = jnp.where(flag, rule.block + 1, unbounded)
+        outside = [sum(each[number] for number in numbers) for numbers in (expectation.priors, expectation.penalties)]
+        header = jnp.array([value, *outside, collapsed, unbounded], float)
+        return jnp.concatenate([header, gradient, coordinates.flat(raws, data[0])])
+
+    return jax.jit(assess)
+
+
+@lru_cache(maxsize=128)
+def compiled_hessian(expectation: Expectation) -> Callable[..., Any]:
+    """The Hessian in some of the coordinates."""
+
+    def hessian(x: Any, chosen: Any, data: Any, totals: Totals) -> Any:
+        return jax.hessian(lambda part: expectation.value(x.at[chosen].set(part), data, totals)[0])(x[chosen])
+
+    return jax.jit(hessian)
+
+
+@lru_cache(maxsize=128)
+def compiled_constrained_gradient(expectation: Expectation) -> Callable[..., Any]:
+    """The gradient in the constrained arrays."""
+
+    def value(values: Sequence[Any], constants: Any, totals: Totals) -> Any:
+        return sum(expectation.each([Inputs(values, own) for own in constants], totals))
+
+    return jax.jit(jax.grad(value))
+
+
+@lru_cache(maxsize=128)
+def compiled_spreads(expectation: Expectation) -> Callable[..., Any]:
+    """For each term with an estimated spread: its variances, and where they have collapsed."""
+
+    def spreads(x: Any, data: Any) -> Any:
+        inputs = expectation.inputs(expectation.coordinates.raws(x, data[0]), data)
+        return {
+            n: (expectation.terms[n].variances(inputs[n]), flags) for n, flags in expectation.collapses(inputs).items()
+        }
+
+    return jax.jit(spreads)

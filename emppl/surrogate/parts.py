@@ -1,0 +1,210 @@
+"""Parts: rows of one root that share a layout, and so one piece of compiled code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emppl.errors import ModelError
+from emppl.families.multivariate_normal import IncompleteNormal
+from emppl.graph.cells import columns_of
+from emppl.graph.factors import Factor, Variable
+from emppl.graph.levels import Level, is_identity
+from emppl.surrogate import elimination
+from emppl.surrogate.building import Fields, TermBuilder
+from emppl.surrogate.elimination import Link, Tier
+from emppl.surrogate.layout import PADDING, Placement, cells_per_row, lay_levels
+from emppl.surrogate.rows import Rows
+from emppl.surrogate.tables import Table
+from emppl.surrogate.terms import Lookup, Term
+
+# The most entries of any one table, for one independent unit: 1 GiB.
+LARGEST_TABLE = 2**27
+# Blocks are as long as keeps their tables and data within about this many numbers, which fit in a cache.
+BLOCK_NUMBERS, LONGEST_BLOCK = 2**16, 2048
+# Below this many cells, one layout for all rows is cheaper than compiling several.
+FEW_CELLS = 20_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A part's structure, without its data."""
+
+    terms: tuple[Term, ...]
+    root: Tier
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    # For each variable, the field with the state that each unit is known to be in, or -1.
+    evidence: tuple[int | None, ...]
+
+    @property
+    def widths(self) -> dict[int, tuple[int, ...]]:
+        """The axes of each variable's units within a row."""
+        return dict(sorted((v, tier.widths) for tier in self.root.descend() for v in tier.variables))
+
+
+class Cost(NamedTuple):
+    """Table entries for one row: in all, and in the largest table, whose sites are `coupled`."""
+
+    total: int
+    largest: int
+    coupled: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A plan with its data, and what is needed to carry results back to the model's sites."""
+
+    plan: Plan
+    constants: list[list[Any]]
+    rows: Rows
+    root: Level
+    # The root's units in this part, and the position of each among `rows` if duplicates were merged.
+    units: Any
+    merged: Any
+    # Each variable, with its row for each laid unit.
+    variables: list[tuple[Variable, Any]]
+    builders: list[TermBuilder]
+
+    def with_rows(self, rows: Rows) -> "Part":
+        """The same plan on other rows. Their results cannot be carried back."""
+        return replace(self, rows=rows, units=None, merged=None)
+
+    @property
+    def originals(self) -> Any:
+        """For each of `rows`, the position among `units` of one that it stands for."""
+        positions = np.arange(self.rows.size)
+        if self.merged is not None:
+            positions[self.merged] = np.arange(len(self.merged))
+        return positions
+
+    def by_unit(self, blocks: Any) -> Any:
+        """Results in blocks, with a first axis for `units`."""
+        rows = self.rows.unblocked(blocks)
+        return rows if self.merged is None else rows[self.merged]
+
+
+def build_parts(root: Level) -> Iterator[Part]:
+    """Lay a root out: rows of very different sizes apart, and those with missing coordinates apart from the rest."""
+    kinds, counts = np.zeros(1, int), cells_per_row(root)
+    uneven = counts is not None and counts.max() * root.size > max(2 * counts.sum(), FEW_CELLS)
+    if uneven:
+        kinds = 2 * (np.log(counts.max() / np.maximum(counts, counts.mean() / 3)) // np.log(3)).astype(int)
+    for level in root.descend():
+        for factor, owner in level.factors.items():
+            if isinstance(factor.family, IncompleteNormal) and prod(factor.shape) > FEW_CELLS / 10:
+                for column in columns_of([factor.args["seen"]]):
+                    gaps = ~column.array.reshape(*column.array.shape[: owner.ndim], -1).all(-1)
+                    rows, gaps = np.broadcast_arrays(level.root_units(owner), gaps)
+                    kinds = kinds | (np.bincount(rows[gaps], minlength=root.size) > 0)
+    if kinds.min() == kinds.max():
+        yield _Builder(root, np.arange(root.size, dtype=np.int32)).part(root.size)
+        return
+    for kind in np.unique(kinds):
+        units = np.flatnonzero(kinds == kind)
+        yield _Builder(root, units).part(len(units) if uneven else root.size)
+
+
+def loose_term(factor: Factor) -> tuple[Lookup, list[Any], Any]:
+    """A factor outside every unit as a term, with its constants and its fixed totals."""
+    placement = Placement(factor, np.zeros((1,) * len(factor.shape), int), 1, np.zeros(1, int))
+    builder = TermBuilder(placement, {}, Fields(0))
+    term, presence = builder.lookup(), placement.presence()
+    weights = np.broadcast_to(1.0 if presence is None else presence[0], placement.extent)
+    return (
+        term,
+        builder.constants.arrays,
+        weights.sum(tuple(a for a, n in enumerate(term.pools) if n == 1), float, keepdims=True),
+    )
+
+
+@lru_cache(maxsize=256)
+def cost_of(plan: Plan) -> Cost:
+    """What eliminating one row takes."""
+    tables = [Table(tuple(sorted({*term.scope, *term.gate_scope})), term.units) for term in plan.terms]
+    meter = elimination.measure(plan.root, plan.sizes, plan.names, tables)
+    largest = max(meter.joints, key=meter.entries)
+    coupled = tuple(dict.fromkeys(plan.names[variable] for variable, _ in largest.scope))
+    return Cost(sum(map(meter.entries, meter.joints)), meter.entries(largest), coupled)
+
+
+def _refuse_if_large(entries: int, coupled: tuple[str, ...], place: str) -> None:
+    if entries > LARGEST_TABLE:
+        raise ModelError(
+            f"The latents {', '.join(map(repr, coupled))} are coupled {place}: an exact sum needs a table of "
+            f"{float(entries):.2g} entries, and the limit is {LARGEST_TABLE:.2g}. Use fewer latents or states, or let "
+            "each site read fewer of them."
+        )
+
+
+class _Builder:
+    def __init__(self, root: Level, units: Any) -> None:
+        self.root, self.units, self.laid = root, units, lay_levels(root, units)
+        self.fields = Fields(len(units))
+        self.variables = [
+            (
+                variable,
+                np.where(units == PADDING, PADDING, rows[units]) if units.min() == PADDING else _take(rows, units),
+            )
+            for level, units in self.laid.items()
+            for variable, rows in level.rows.items()
+        ]
+        self.numbers = {variable: number for number, (variable, _) in enumerate(self.variables)}
+        self.builders: list[TermBuilder] = []
+        self.terms: list[Term] = []
+
+    def part(self, capacity: int) -> Part:
+        tier = self._tier(self.root)
+        names = tuple(variable.latent.site.name for variable in self.numbers)
+        sizes = tuple(variable.latent.size for variable in self.numbers)
+        plan = Plan(tuple(self.terms), tier, names, sizes, tuple(self._evidence(*pair) for pair in self.variables))
+        cost = cost_of(plan)
+        _refuse_if_large(cost.largest, cost.coupled, "through the sites that read them")
+        weight = None if self.root.weight is None else self.root.weight[self.units]
+        rows, merged = Rows(self.fields.arrays, weight, len(self.units), capacity, self._longest_block(plan)).merged()
+        constants = [builder.constants.arrays for builder in self.builders]
+        return Part(plan, constants, rows, self.root, self.units, merged, self.variables, self.builders)
+
+    def _longest_block(self, plan: Plan) -> int:
+        numbers = cost_of(plan).total + sum(term.work for term in plan.terms)
+        chained = any(tier.links for tier in plan.root.descend())
+        # Short blocks waste a matrix product, and leave a chain's steps little to do.
+        shortest = min(64 if chained else 128, max(2**22 // numbers, 1))
+        return int(np.clip(BLOCK_NUMBERS // numbers, shortest, LONGEST_BLOCK))
+
+    def _tier(self, level: Level) -> Tier:
+        units, first = self.laid[level], len(self.terms)
+        for factor, owner in level.factors.items():
+            latents = [state.latent for state in factor.states]
+            coupled = tuple(dict.fromkeys(latent.site.name for latent in latents))
+            _refuse_if_large(prod(latent.size for latent in latents), coupled, f"in site {factor.site.name!r}")
+            self.builders.append(TermBuilder(Placement(factor, owner, level.size, units), self.numbers, self.fields))
+            self.terms.append(self.builders[-1].build())
+        terms, weight = tuple(range(first, len(self.terms))), None
+        if level is not self.root and (level.weight is not None or units.min() == PADDING):
+            weight = self.fields.add((units != PADDING) * (1.0 if level.weight is None else level.weight[units]))
+        number = self.numbers.__getitem__
+        links = tuple(
+            Link(number(v), tuple(map(number, v.entries)), tuple((lag, number(end)) for lag, end in v.exits.items()))
+            for v in level.rows
+            if v.depth
+        )
+        children = tuple(self._tier(child) for child in level.children)
+        return Tier(units.shape[1:], tuple(map(number, level.rows)), terms, children, weight, links)
+
+    def _evidence(self, variable: Variable, rows: Any) -> int | None:
+        """Observed cells hold their value, and masked cells one arbitrary state, so that they add 0."""
+        site = variable.latent.site
+        if site.data is None and site.unmasked is None:
+            return None
+        known: Any = -1 if site.data is None else np.nan_to_num(site.data - variable.latent.lowest, nan=-1)
+        if site.unmasked is not None:
+            known = np.where(site.unmasked, known, np.clip(known, 0, variable.latent.size - 1))
+        return self.fields.add(np.where(rows == PADDING, 0, variable.rows(known)[rows]).astype(np.int32))
+
+
+def _take(rows: Any, units: Any) -> Any:
+    return units if is_identity(rows) else rows[units]

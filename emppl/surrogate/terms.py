@@ -1,0 +1,309 @@
+"""Terms: factors as compiled code sees them. These two compress their rows into sufficient statistics.
+
+Arrays have an axis for each slot of the scope first. Then come either the term's axes and the rows of a block, or its
+`pools`: the cells that have their own arguments, over which rows are added up.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from emppl.families import Family, Statistics
+from emppl.families.base import IMPOSSIBLE
+from emppl.surrogate.expressions import Expression, Inputs, Source, contract, mapped
+from emppl.surrogate.tables import Slot
+
+# A matrix product is trusted while the terms that cancel in it stay below this, for each cell.
+MOST_CANCELLATION = 3e3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Term:
+    """A factor's table for a block of rows, and its part of the expected log-likelihood."""
+
+    site: str
+    family: Family | None
+    scope: tuple[Slot, ...]
+    sizes: tuple[int, ...]
+    # The lengths of the axes, of which the first `depth` belong to levels and stay in the table.
+    extent: tuple[int, ...]
+    depth: int
+    pools: tuple[int, ...]
+    # Arguments that are the same for all rows.
+    arguments: tuple[tuple[str, Expression], ...]
+    # Each argument's parameter blocks, whether or not it varies along the rows.
+    reads: tuple[tuple[str, frozenset[int]], ...]
+    # Each cell's pool, where pools are groups of cells with equal covariates.
+    code: Source | None = None
+    presence: Source | None = None
+    # The part of the table that no parameter affects.
+    base: Source | None = None
+    # Whether the observations were checked against the support beforehand.
+    checked: bool = False
+    resolution: Source | None = None
+    gate: Expression | None = None
+    gate_scope: tuple[Slot, ...] = ()
+
+    # Whether `expected` holds away from the point at which the totals were taken.
+    exact = True
+    # Whether the pooled argument "loc" has a last axis for an intercept and slopes.
+    has_coefficients = False
+
+    def prepare(self, anchor: Inputs, trial: Inputs, *, direct: bool) -> Any:
+        """What can be computed before the loop over blocks."""
+        raise NotImplementedError
+
+    def table(self, prepared: Any, inputs: Inputs) -> Any:
+        """The log-density of each unit's cells at the anchor, without `base`."""
+        raise NotImplementedError
+
+    def totals(self, prepared: Any, inputs: Inputs, posterior: Any) -> Any:
+        """What a block adds to the statistics, given weights in the shape of its table."""
+        raise NotImplementedError
+
+    def reference(self, prepared: Any) -> Any:
+        """What the totals are relative to."""
+        return ()
+
+    def expected(self, inputs: Inputs, totals: Any, reference: Any) -> Any:
+        """The expected log-density at other parameters, up to a constant."""
+        args, stats = self.statistics(inputs, totals, reference)
+        constant, eta = self.member.natural(args, stats.centre)
+        return (stats.count * constant).sum() + (stats.sums * eta).sum()
+
+    def statistics(self, inputs: Inputs, totals: Any, reference: Any) -> tuple[dict[str, Any], Statistics]:
+        """The arguments and expected statistics of each pool."""
+        raise NotImplementedError
+
+    def trusted(self, prepared: Any, totals: Any) -> Any:
+        """Whether the table was accurate."""
+        return True
+
+    def mask(self, inputs: Inputs) -> Any:
+        """The presence of the cells, if `table` left it out."""
+        return None
+
+    @property
+    def member(self) -> Family:
+        """The family that `statistics` is for."""
+        assert self.family is not None
+        return self.family
+
+    @property
+    def units(self) -> int:
+        """Entries of the table for one configuration of one row."""
+        return prod(self.extent[: self.depth])
+
+    @property
+    def work(self) -> int:
+        """Roughly how many numbers one row takes, beside its table."""
+        return prod(self.sizes + self.extent)
+
+    @property
+    def needed_points(self) -> int:
+        """The fewest points that can support a spread."""
+        return 1 + (getattr(self.family, "size", 1) if self.family and self.family.gaussian else 1)
+
+    def pooled(self, inputs: Inputs) -> dict[str, Any]:
+        """The arguments of each pool."""
+        return {name: expression(inputs, len(self.scope), len(self.pools)) for name, expression in self.arguments}
+
+    def variances(self, inputs: Inputs) -> Any:
+        """Each pool's spreads, on a last axis, if they are estimated and the same for all its rows."""
+        args, reads = self.pooled(inputs), dict(self.reads)
+        if self.family is None:
+            return args["scale"][..., None] ** 2 if "scale" in args and reads["scale"] else None
+        spreads = self.family.ranks.keys() - {"loc", *self.family.known}
+        return self.family.variances(args) if spreads <= args.keys() and any(reads[name] for name in spreads) else None
+
+    def collapsed(self, inputs: Inputs) -> Any:
+        """The pools whose spread has shrunk to float64's resolution, if it is estimated."""
+        if self.resolution is None or self.variances(inputs) is None:
+            return None
+        args, resolution = self.pooled(inputs), self.resolution.load(inputs, len(self.scope), len(self.pools))
+        if self.family is None:
+            return args["scale"] < 1e3 * resolution
+        located = "loc" in args and not self.has_coefficients
+        return self.family.collapsed(args if located else args | {"loc": 0.0}, resolution)
+
+    def load(self, source: Source, inputs: Inputs) -> Any:
+        return source.load(inputs, len(self.scope), len(self.extent) + 1)
+
+    def spread(self, array: Any, inputs: Inputs) -> Any:
+        """An array over pools, at the cells of a block."""
+        states = len(self.scope)
+        if self.code is None:
+            return jnp.expand_dims(array, states + len(self.pools))
+        code = self.load(self.code, inputs)[(0,) * states]
+        if array.shape[states] == 1:
+            return jnp.expand_dims(array, range(states, states + code.ndim - 1))
+        return array.at[(slice(None),) * states + (code,)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def add_up(self, cells: Any, inputs: Inputs) -> Any:
+        """From the cells of a block to its table."""
+        if self.presence is not None:
+            presence = self.load(self.presence, inputs)
+            cells = jnp.where(presence, cells, 0.0) if presence.dtype == bool else cells * presence
+        axes = range(len(self.scope) + self.depth, cells.ndim - 1)
+        repeats = prod(self.extent[self.depth :]) // prod(cells.shape[axis] for axis in axes)
+        return cells.sum(axes) if repeats == 1 else cells.sum(axes) * repeats
+
+    def log_density(self, args: dict[str, Any]) -> Any:
+        """Of one cell, with the base measure and the support unless they were `checked`."""
+        if self.family is None:
+            return args["log_prob"]
+        kernel = self.family.log_kernel(args)
+        if self.checked:
+            return kernel
+        whole = kernel + self.family.log_base(args)
+        return jnp.where(self.family.supports(args), whole, IMPOSSIBLE) if args["value"].dtype.kind == "i" else whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Term):
+    """Rows differ at most in their pool, so each pool's posterior weight is a sufficient statistic."""
+
+    def densities(self, inputs: Inputs) -> Any:
+        args = self.pooled(inputs)
+        densities = mapped(self.log_density, len(self.sizes + self.pools), args)
+        return jnp.broadcast_to(densities, self.sizes + self.pools)
+
+    def prepare(self, anchor: Inputs, trial: Inputs, *, direct: bool) -> Any:
+        return self.densities(anchor)
+
+    def table(self, prepared: Any, inputs: Inputs) -> Any:
+        cells = self.spread(prepared, inputs)
+        return (
+            self.add_up(cells, inputs)
+            if self.mask(inputs) is None
+            else cells.sum(range(len(self.scope) + self.depth, cells.ndim - 1))
+        )
+
+    def mask(self, inputs: Inputs) -> Any:
+        if self.presence is None or self.presence.kind != "field" or prod(self.extent[self.depth :]) > 1:
+            return None
+        presence = inputs.fields[self.presence.position]
+        return presence.reshape(presence.shape[: self.depth] + presence.shape[-1:]) if presence.dtype == bool else None
+
+    def totals(self, prepared: Any, inputs: Inputs, posterior: Any) -> Any:
+        return jax.vjp(lambda densities: self.table(densities, inputs), prepared)[1](posterior)[0]
+
+    def expected(self, inputs: Inputs, totals: Any, reference: Any) -> Any:
+        return (totals * self.densities(inputs)).sum()
+
+    def statistics(self, inputs: Inputs, totals: Any, reference: Any) -> tuple[dict[str, Any], Statistics]:
+        family, args, rank = self.member, self.pooled(inputs), totals.ndim
+        centre = _leading(family.centre(args), rank)
+        eta = family.natural(args, centre)[1]
+        if family.centred:
+            eta = jnp.broadcast_to(eta, totals.shape + eta.shape[-1:])
+        sums = jax.grad(lambda eta: (totals * mapped(family.score, rank, eta, args, centre)).sum())(eta)
+        count = totals.sum([axis for axis in range(rank) if eta.shape[axis] == 1], keepdims=True)
+        return args, Statistics(count, sums, centre, 0.0)
+
+    @property
+    def units(self) -> int:
+        constant = self.code is None and prod(self.pools[: self.depth]) == 1
+        return 1 if constant else super().units
+
+    @property
+    def work(self) -> int:
+        return 0 if self.code is None else super().work
+
+
+class _Natural(NamedTuple):
+    constant: Any
+    eta: Any
+    centre: Any
+    # The arguments, if each cell is scored alone; None for a matrix product about the shared centre.
+    args: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments(Term):
+    """An exponential family whose arguments do not vary along the rows of a pool."""
+
+    data: tuple[tuple[str, Expression], ...]
+    shared_centre: Source
+
+    def prepare(self, anchor: Inputs, trial: Inputs, *, direct: bool) -> _Natural:
+        family, args, shape = self.member, self.pooled(anchor), self.sizes + self.pools
+        direct = (direct and family.centred) or not family.tabulated or self.code is not None
+        if direct:
+            centre = _leading(family.centre(args), len(shape))
+        else:
+            centre = self.shared_centre.load(anchor, len(self.scope), len(self.pools))
+        constant, eta = family.natural(args, centre)
+        eta = jnp.broadcast_to(eta, shape + eta.shape[-1:])
+        return _Natural(jnp.broadcast_to(constant, shape), eta, centre, args if direct else None)
+
+    def table(self, prepared: _Natural, inputs: Inputs) -> Any:
+        if prepared.args is None or self.code is not None and self.member.tabulated:
+            return self._linear(prepared, inputs)
+        args = jax.tree.map(lambda array: self.spread(array, inputs), prepared.args) | self._data(inputs)
+        return self.add_up(mapped(self.member.log_kernel, len(self.sizes + self.extent) + 1, args), inputs)
+
+    def totals(self, prepared: _Natural, inputs: Inputs, posterior: Any) -> Any:
+        def linear(constant: Any, eta: Any) -> Any:
+            return self._linear(prepared._replace(constant=constant, eta=eta), inputs)
+
+        return jax.vjp(linear, prepared.constant, prepared.eta)[1](posterior)
+
+    def reference(self, prepared: _Natural) -> Any:
+        shape = self.sizes + self.pools
+        return jnp.broadcast_to(prepared.centre, shape + prepared.centre.shape[len(shape) :])
+
+    def statistics(self, inputs: Inputs, totals: Any, reference: Any) -> tuple[dict[str, Any], Statistics]:
+        assert self.resolution is not None
+        resolution = self.resolution.load(inputs, len(self.scope), len(self.pools))
+        return self.pooled(inputs), Statistics(*totals, reference, resolution)
+
+    def trusted(self, prepared: _Natural, totals: Any) -> Any:
+        if prepared.args is not None or not self.member.centred:
+            return True
+        count, sums = totals
+        # A component whose table was ruined may have drawn no weight.
+        constants = ((count + 1e-9 * count.sum()) * jnp.abs(prepared.constant)).sum()
+        size = prod(prepared.centre.shape[count.ndim :])
+        return constants + jnp.abs(sums * prepared.eta).sum() <= MOST_CANCELLATION * size * count.sum()
+
+    @property
+    def work(self) -> int:
+        size = prod(dict(self.data)["value"].shape)
+        if self.code is None and self.member.tabulated:
+            return prod(self.extent) * size * (size + 3) // 2
+        return super().work * size**2
+
+    def _data(self, inputs: Inputs) -> dict[str, Any]:
+        return {name: expression(inputs, len(self.scope), len(self.extent) + 1) for name, expression in self.data}
+
+    def _linear(self, prepared: _Natural, inputs: Inputs) -> Any:
+        """The table as a linear function of the natural parameters. Its transpose gives the statistics."""
+        family, states, rank = self.member, len(self.scope), len(self.sizes + self.extent) + 1
+        constant, eta, centre, args = jax.tree.map(lambda array: self.spread(array, inputs), tuple(prepared))
+        data = self._data(inputs)
+        if args is not None:
+            return self.add_up(constant + mapped(family.score, rank, eta, args | data, centre), inputs)
+
+        def events_first(array: Any) -> Any:
+            array = array[(0,) * states]
+            return jnp.moveaxis(array, range(rank - states, array.ndim), range(array.ndim - rank + states))
+
+        features = family.features(jax.tree.map(events_first, data), events_first(centre))
+        features = jnp.broadcast_to(features, (len(features), *self.extent, features.shape[-1]))[(None,) * states]
+        inner = range(states + self.depth, rank - 1)
+        if self.presence is None:
+            table = self.add_up(constant, inputs)
+        else:
+            presence = jnp.broadcast_to(self.load(self.presence, inputs), (1,) * states + features.shape[states + 1 :])
+            features = features * jnp.expand_dims(presence, states)
+            table = contract(constant, presence.astype(float), inner).squeeze(inner)
+        summed = [states, *(axis + 1 for axis in inner)]
+        return table + contract(jnp.moveaxis(eta, -1, states), features, summed).squeeze(summed)
+
+
+def _leading(array: Any, rank: int) -> Any:
+    return array.reshape((1,) * rank) if array.ndim == 0 else array
