@@ -44,7 +44,13 @@ class Run:
         status = self.descent.status
         if self.fault:
             return "collapsed"
-        return "spike" if self.handicap else "dropped" if status is Status.RUNNING else str(status)
+        return (
+            "dropped"
+            if self.dropped
+            else "spike"
+            if self.handicap
+            else str(Status.CONVERGED if status is Status.RUNNING else status)
+        )
 
 
 class Race:

@@ -12,9 +12,9 @@ import scipy.ndimage
 from emppl.families.categorical import Categorical
 from emppl.graph.cells import columns_of
 from emppl.surrogate import ModelBound, ModelSurrogate
+from emppl.surrogate.compiling import to_device
 from emppl.surrogate.layout import PADDING
 from emppl.surrogate.parts import Part
-from emppl.surrogate.passes import to_device
 from emppl.surrogate.rows import digests
 from emppl.surrogate.sweep import Guide
 
@@ -80,7 +80,8 @@ class Group:
 
     @staticmethod
     def _stacked(arrays: Sequence[Any]) -> Any:
-        width = max(array.shape[-1] for array in arrays)
+        # Members whose data looks unlike the largest one's, such as states before the first observation, have none.
+        width = max(arrays, key=lambda array: (array.shape[-1] > 0, prod(array.shape[:-1]))).shape[-1]
         flat = [array.reshape(prod(array.shape[:-1]), array.shape[-1]) for array in arrays]
         return np.concatenate([a if a.shape[1] == width else np.full((len(a), width), np.nan) for a in flat])
 

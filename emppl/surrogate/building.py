@@ -146,7 +146,9 @@ class TermBuilder:
 
     def _varying(self, nodes: Sequence[Node]) -> list[Column]:
         value = self.factor.observed if self.fields.size else None
-        return [column for column in columns_of(nodes) if column is value or len(self.laid(column)) > 1]
+        # In a single row, such as one long sequence, the units within it are what must be pooled.
+        axes = 2 + self.placement.depth if self.fields.size == 1 else 1
+        return [column for column in columns_of(nodes) if column is value or prod(self.laid(column).shape[:axes]) > 1]
 
     def _source(self, leaf: Node, pooled: bool) -> Source:
         if isinstance(leaf, State):

@@ -16,10 +16,11 @@ from emppl.protocol import Bound, Vector
 from emppl.surrogate import expectation
 from emppl.surrogate.bound import ModelBound, NumericalBound, Pass
 from emppl.surrogate.charts import CHARTS
+from emppl.surrogate.compiling import call, to_device, to_host
 from emppl.surrogate.expectation import Expectation, Totals
 from emppl.surrogate.matching import Updates, find_updates
 from emppl.surrogate.parts import Part, build_parts, loose_term
-from emppl.surrogate.passes import Runner, call, to_device
+from emppl.surrogate.passes import Runner
 from emppl.surrogate.rows import Rows
 from emppl.surrogate.rowwise import RowWise
 from emppl.surrogate.space import Space
@@ -105,9 +106,7 @@ class ModelSurrogate:
     def updates(self) -> Updates:
         """How each block of parameters is updated."""
         probe = expectation.compiled_probe(self.expectation)
-        return find_updates(
-            self.expectation.terms, self.space, lambda raws: jax.tree.map(np.asarray, call(probe, raws, self.data))
-        )
+        return find_updates(self.expectation.terms, self.space, lambda raws: to_host(call(probe, raws, self.data)))
 
     @cached_property
     def _assessment(self) -> tuple[Any, Any]:
@@ -146,7 +145,7 @@ class ModelSurrogate:
 
     def spreads(self, x: Vector) -> dict[int, tuple[Any, Any]]:
         """For each term with an estimated spread: its variances in each pool, and where they have collapsed."""
-        return jax.tree.map(np.asarray, call(expectation.compiled_spreads(self.expectation), x, self.data))  # type: ignore[no-any-return]
+        return to_host(call(expectation.compiled_spreads(self.expectation), x, self.data))  # type: ignore[no-any-return]
 
     def describe_collapse(self, x: Vector) -> str:
         """Which component of which site has collapsed."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from emppl.families import Form
 from emppl.surrogate.closed_form import Rule, closed_updates, solve
+from emppl.surrogate.compiling import compiled
 from emppl.surrogate.expressions import Inputs
 from emppl.surrogate.space import Coordinates
 from emppl.surrogate.terms import Term
@@ -70,7 +71,7 @@ def compiled_probe(expectation: Expectation) -> Callable[..., Any]:
             )
         return results
 
-    return jax.jit(probe)
+    return compiled(probe, optimize=False)
 
 
 @lru_cache(maxsize=128)
@@ -97,7 +98,7 @@ def compiled_assessment(expectation: Expectation, rules: tuple[Rule, ...]) -> Ca
         header = jnp.array([value, *outside, collapsed, unbounded], float)
         return jnp.concatenate([header, gradient, coordinates.flat(raws, data[0])])
 
-    return jax.jit(assess)
+    return compiled(assess)
 
 
 @lru_cache(maxsize=128)
@@ -107,7 +108,7 @@ def compiled_hessian(expectation: Expectation) -> Callable[..., Any]:
     def hessian(x: Any, chosen: Any, data: Any, totals: Totals) -> Any:
         return jax.hessian(lambda part: expectation.value(x.at[chosen].set(part), data, totals)[0])(x[chosen])
 
-    return jax.jit(hessian)
+    return compiled(hessian)
 
 
 @lru_cache(maxsize=128)
@@ -117,7 +118,7 @@ def compiled_constrained_gradient(expectation: Expectation) -> Callable[..., Any
     def value(values: Sequence[Any], constants: Any, totals: Totals) -> Any:
         return sum(expectation.each([Inputs(values, own) for own in constants], totals))
 
-    return jax.jit(jax.grad(value))
+    return compiled(jax.grad(value))
 
 
 @lru_cache(maxsize=128)
@@ -130,4 +131,4 @@ def compiled_spreads(expectation: Expectation) -> Callable[..., Any]:
             n: (expectation.terms[n].variances(inputs[n]), flags) for n, flags in expectation.collapses(inputs).items()
         }
 
-    return jax.jit(spreads)
+    return compiled(spreads, optimize=False)

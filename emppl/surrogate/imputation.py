@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,9 +13,9 @@ from emppl.graph.cells import columns_of
 from emppl.graph.program import Constants, Program
 from emppl.graph.sites import Site
 from emppl.surrogate.building import TermBuilder
+from emppl.surrogate.compiling import call, compiled
 from emppl.surrogate.expressions import mapped
 from emppl.surrogate.layout import PADDING
-from emppl.surrogate.passes import call
 from emppl.surrogate.posterior import Posterior
 
 # Values tried at once in the search for a mode.
@@ -98,7 +97,7 @@ class _Piece:
             weights = weights.reshape(weights.shape + (1,) * (results.ndim - weights.ndim))
             return jnp.where(weights > 0, weights * results, 0.0).sum(range(len(self.states)))
 
-        return np.asarray(call(jax.jit(averaged), self.values, constants.arrays, self.weights, seen, *inputs))
+        return np.asarray(call(compiled(averaged), self.values, constants.arrays, self.weights, seen, *inputs))
 
 
 def _pieces(posterior: Posterior, sites: set[Site]) -> dict[Site, list[_Piece]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from emppl.protocol import Vector
 from emppl.surrogate import chains
+from emppl.surrogate.compiling import call, to_device, to_host
 from emppl.surrogate.forward_backward import count_pieces
 from emppl.surrogate.parts import Part, cost_of
 from emppl.surrogate.space import Coordinates
@@ -26,18 +27,6 @@ DIRECT_NUMBERS = 100_000
 CAREFUL_PASSES = 20
 
 _THREADS = ThreadPoolExecutor(CORES, thread_name_prefix="emppl")
-
-
-def to_device(tree: Any) -> Any:
-    """Host arrays as float64 JAX arrays."""
-    with jax.enable_x64(True):
-        return jax.device_put(jax.tree.map(np.array, tree))
-
-
-def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call compiled code in float64, which is a setting of each thread."""
-    with jax.enable_x64(True):
-        return function(*arguments)
 
 
 class Runner:
@@ -100,7 +89,7 @@ class Runner:
             return result._replace(log_likelihood=float(np.asarray(result.log_likelihood)))
 
         def share(span: Any) -> Any:
-            return jax.tree.map(np.asarray, call(sweep, (anchor, trial), span, data, guide))
+            return to_host(call(sweep, (anchor, trial), span, data, guide))
 
         others = [_THREADS.submit(share, span) for span in self._spans[1:]]
         return add_sweeps([share(self._spans[0]), *(future.result() for future in others)])

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from emppl.errors import DataError
@@ -13,10 +12,11 @@ from emppl.graph.cells import columns_of
 from emppl.graph.factors import Variable
 from emppl.graph.sites import Latent
 from emppl.protocol import Vector
+from emppl.surrogate.compiling import call, compiled
 from emppl.surrogate.derived import ModelSurrogate
 from emppl.surrogate.expressions import Inputs
 from emppl.surrogate.layout import PADDING
-from emppl.surrogate.passes import Runner, call
+from emppl.surrogate.passes import Runner
 from emppl.surrogate.sweep import Detail, Guide
 
 
@@ -125,7 +125,9 @@ class Posterior:
             return [term.table(term.prepare(own, own, direct=True), own) for term, own in terms]
 
         for term, table in zip(
-            part.plan.terms, call(jax.jit(tables), space.values(self.x), fields, runner.constants), strict=True
+            part.plan.terms,
+            call(compiled(tables, optimize=False), space.values(self.x), fields, runner.constants),
+            strict=True,
         ):
             table = np.asarray(table) + (0 if term.base is None else fields[term.base.position])
             flags = table.max(tuple(range(len(term.scope))))[..., 0] < POSSIBLE

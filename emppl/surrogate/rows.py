@@ -100,7 +100,7 @@ def digests(arrays: Sequence[Any]) -> Any:
     for array in arrays:
         flat = array.reshape(len(array), -1)
         keys = rng.integers(2**63, size=flat.shape[1], dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-        for start in range(0, len(flat), step := max(2**16 // flat.shape[1], 1)):
+        for start in range(0, len(flat), step := 2**16 // (flat.shape[1] + 1) + 1):
             bits = np.array(flat[start : start + step], float).view(np.uint64)
             bits ^= bits >> np.uint64(32)
             bits *= keys

@@ -11,6 +11,7 @@ import numpy as np
 from emppl.families.base import IMPOSSIBLE
 from emppl.graph import host
 from emppl.surrogate import chains
+from emppl.surrogate.compiling import compiled
 from emppl.surrogate.elimination import Elimination
 from emppl.surrogate.expressions import Inputs
 from emppl.surrogate.parts import Plan
@@ -77,7 +78,7 @@ def compiled_sweep(coordinates: Coordinates, plan: Plan, care: int, mode: str) -
                 log_likelihood = jnp.where(term.trusted(own, total), log_likelihood, jnp.nan)
         return Sweep(log_likelihood, totals, references, detail)
 
-    return jax.jit(sweep)
+    return compiled(sweep)
 
 
 def _loop(block: Callable[[Any], Any], count: int, span: Any) -> Any:

@@ -198,7 +198,7 @@ class Lookup(Term):
         family, args, rank = self.member, self.pooled(inputs), totals.ndim
         centre = _leading(family.centre(args), rank)
         eta = family.natural(args, centre)[1]
-        if family.centred:
+        if family.centred or dict(self.reads)["value"]:
             eta = jnp.broadcast_to(eta, totals.shape + eta.shape[-1:])
         sums = jax.grad(lambda eta: (totals * mapped(family.score, rank, eta, args, centre)).sum())(eta)
         count = totals.sum([axis for axis in range(rank) if eta.shape[axis] == 1], keepdims=True)

@@ -1,0 +1,31 @@
+"""Compiling and calling JAX functions in float64. On small data, compilation is most of a first fit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+# JAX 0.10 still has the older CPU code generator, which compiles in half the time.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+def compiled(function: Callable[..., Any], *, optimize: bool = True) -> Callable[..., Any]:
+    """`jax.jit`. Code that runs a few times on small arrays is not worth optimizing."""
+    return jax.jit(function, compiler_options=_QUICK if optimize else _QUICK | {"xla_backend_optimization_level": 0})
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call JAX code in float64, which is a setting of each thread."""
+    with jax.enable_x64(True):
+        return function(*arguments)
+
+
+def to_device(tree: Any) -> Any:
+    """Copies of host arrays, as float64 JAX arrays."""
+    return call(jax.device_put, jax.tree.map(np.array, tree))
+
+
+def to_host(tree: Any) -> Any:
+    """JAX arrays as NumPy arrays."""
+    return jax.tree.map(np.asarray, tree)
