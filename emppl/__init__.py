@@ -3,11 +3,26 @@
 from importlib.metadata import version
 
 from emppl import families, theory
-from emppl.algorithms import EM, GD, GEM, SPESO, Accelerated, Certificate, minimize
+from emppl.algorithms import (
+    EM,
+    GD,
+    GEM,
+    L1,
+    SPESO,
+    Accelerated,
+    Certificate,
+    Coordinate,
+    Mirror,
+    Proximal,
+    Stochastic,
+    VarianceReduced,
+    minimize,
+)
 from emppl.errors import ConvergenceWarning, DataError, FitError, ModelError
 from emppl.estimator import Estimator, Options, em
 from emppl.protocol import Bound, Surrogate
-from emppl.results import Fit
+from emppl.results import Comparison, Fit, load
+from emppl.selection import Selection, select
 
 __version__ = version("emppl")
 
@@ -15,20 +30,30 @@ __all__ = [
     "EM",
     "GD",
     "GEM",
+    "L1",
     "SPESO",
     "Accelerated",
     "Bound",
     "Certificate",
+    "Comparison",
     "ConvergenceWarning",
+    "Coordinate",
     "DataError",
     "Estimator",
     "Fit",
     "FitError",
+    "Mirror",
     "ModelError",
     "Options",
+    "Proximal",
+    "Stochastic",
+    "Selection",
     "Surrogate",
+    "VarianceReduced",
     "em",
     "families",
+    "load",
     "minimize",
+    "select",
     "theory",
 ]

@@ -1,18 +1,26 @@
 """The result of fitting a model."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
 from emppl.algorithms import Certificate
 from emppl.protocol import Vector
-from emppl.results import display, explanation
+from emppl.results import comparison, display, explanation, export, plots, resampling, storage
 from emppl.results.specification import Specification, generator
+from emppl.results.uncertainty import MOST_CELLS, Errors, Information, check_count, check_level, observed_information
 from emppl.surrogate import ModelSurrogate, Posterior, impute
+from emppl.surrogate.quantities import Quantities
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ErrorKind = Literal["information", "sandwich", "bootstrap"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,13 +107,130 @@ class Fit:
 
     def sampler(self, draws: int = 100, seed: Any = 0) -> Callable[..., dict[str, Any]]:
         """`sample_latents` with another number of draws or seed."""
-        if not isinstance(draws, int | np.integer) or draws < 1:
-            raise ValueError(f"draws must be a whole number, 1 or more, not {draws!r}.")
+        check_count("draws", draws, 1)
 
         def sample(*args: Any, **kwargs: Any) -> dict[str, Any]:
             return self._posterior(args, kwargs).draws(draws, generator(seed))
 
         return sample
+
+    @cached_property
+    def information(self) -> Information:
+        """The curvature of `objective` at the estimate, in the surrogate's coordinates."""
+        return observed_information(self.surrogate, self.x, self.converged)
+
+    @cached_property
+    def stderr(self) -> dict[str, Any]:
+        """Standard errors of the parameters and `deterministic` sites, from the observed information.
+
+        A fixed cell has 0. One on a boundary or not identified has NaN, and `summary` says which.
+        """
+        return self.standard_errors()
+
+    def standard_errors(
+        self, errors: ErrorKind = "information", *, replicates: int = 200, seed: Any = 0
+    ) -> dict[str, Any]:
+        """`stderr`, or the ``"sandwich"`` or ``"bootstrap"`` errors, which hold even if the model is wrong."""
+        found = self._errors(Quantities(self.surrogate.space), errors, replicates, seed)
+        return found.quantities.named(found.stderr)
+
+    def summary(
+        self,
+        var_names: Collection[str] | None = None,
+        *,
+        level: float = 0.95,
+        errors: ErrorKind = "information",
+        replicates: int = 200,
+        seed: Any = 0,
+    ) -> pd.DataFrame:
+        """For each cell: its ``estimate``, ``stderr``, an interval from ``lower`` to ``upper``, and its ``status``.
+
+        Args:
+            var_names: The sites to show. By default the parameters, and `deterministic` sites of up to 1,000 cells.
+            level: The probability with which an interval should cover. Intervals keep within the constraints.
+            errors: As for `standard_errors`. The bootstrap gives percentile intervals.
+            replicates: The number of bootstrap fits.
+            seed: The bootstrap's seed.
+        """
+        check_level(level)
+        space = self.surrogate.space
+        quantities = Quantities.within(space, MOST_CELLS) if var_names is None else Quantities(space, var_names)
+        return self._errors(quantities, errors, replicates, seed).table(level)
+
+    def to_arviz(
+        self,
+        draws: int = 1000,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        log_likelihood: bool | None = None,
+        posterior_predictive: bool | None = None,
+        seed: Any = 0,
+    ) -> Any:
+        """The fit as the installed ArviZ takes it. Its ``posterior`` is the Laplace approximation, as one chain.
+
+        Args:
+            draws: The number of independent draws.
+            coords: Labels for each dimension.
+            dims: Names for the last axes of each site. Other axes are named after their plates.
+            log_likelihood: Whether to hold each unit's marginal log-likelihood. By default it is held unless it cannot
+                be had or is very large; the attributes of ``posterior`` then say why.
+            posterior_predictive: Likewise, for data simulated at each draw.
+            seed: An integer or a JAX key.
+        """
+        check_count("draws", draws, 2)
+        return export.laplace_data(self, draws, generator(seed), coords, dims, log_likelihood, posterior_predictive)
+
+    def compare_mcmc(
+        self,
+        mcmc: Any = None,
+        *,
+        priors: Mapping[str, Any] | None = None,
+        num_samples: int = 1000,
+        num_warmup: int = 300,
+        num_chains: int = 4,
+        init: Literal["fit", "independent"] = "fit",
+        target_accept_prob: float = 0.8,
+        level: float = 0.95,
+        seed: Any = 0,
+    ) -> comparison.Comparison:
+        """Run NUTS on the marginal density, and set the posterior beside the estimate.
+
+        Args:
+            mcmc: A finished `numpyro.infer.MCMC` run, to use instead.
+            priors: A distribution for any `param` site. The others get wide priors, which the verdict states.
+            num_samples: Draws kept from each chain.
+            num_warmup: Draws that each chain spends on adapting.
+            num_chains: The number of chains.
+            init: ``"fit"`` disperses the chains about the estimate. ``"independent"`` starts each from its own
+                partition of the data, to look for other modes.
+            target_accept_prob: Raise it towards 1 if there are divergences.
+            level: The probability of the posterior intervals.
+            seed: An integer or a JAX key.
+        """
+        check_level(level)
+        if mcmc is None:
+            settings = comparison.Sampling(num_samples, num_warmup, num_chains, init, target_accept_prob)
+            return comparison.by_sampling(self, priors or {}, settings, level, generator(seed))
+        if priors:
+            raise ValueError("A finished MCMC run has its own priors. Pass either mcmc or priors=.")
+        return comparison.by_run(self, mcmc, level, generator(seed))
+
+    def plot_convergence(self, **constants: float) -> "Figure":
+        """The winning descent against the theorems' bounds. The constants are those of `emppl.theory.bounds`."""
+        return plots.convergence(self, constants)
+
+    def plot_starts(self) -> "Figure":
+        """How far above the best objective each start ended, and why it ended."""
+        return plots.starts(self.starts)
+
+    def plot_marginals(self, site: str | None = None, *, sequence: int = 0) -> "Figure":
+        """The posterior of each latent, or of one `site`. A chain is drawn along time, for one `sequence`."""
+        return plots.marginals(self, site, sequence)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit and the model's arguments to a netCDF file, for `emppl.load`."""
+        storage.save(self, path)
 
     def explain(self) -> str:
         """Each site's role, each parameter's update, and the cost of a pass."""
@@ -116,6 +241,20 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return display.as_html(self)
+
+    def _errors(self, quantities: Quantities, kind: ErrorKind, replicates: int, seed: Any) -> Errors:
+        if kind not in get_args(ErrorKind):
+            raise ValueError(f"errors must be one of {', '.join(map(repr, get_args(ErrorKind)))}, not {kind!r}.")
+        check_count("replicates", replicates, 2)
+        errors = Errors(quantities, self.information)
+        if kind == "bootstrap":
+            points = resampling.bootstrap(self.surrogate, self.information, replicates, generator(seed))
+            return replace(errors, replicates=points)
+        return (
+            errors.with_root(resampling.sandwich_root(self.surrogate, self.information))
+            if kind == "sandwich"
+            else errors
+        )
 
     def _posterior(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Posterior:
         if not args and not kwargs:
