@@ -4,8 +4,8 @@ The objective ``f`` is a function of a flat, unconstrained float64 vector. A pro
 `Bound`. The other protocols are capabilities: a method that needs a missing one refuses to run.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,3 +101,51 @@ class Projectable(Protocol):
 
     def constrained_gradient(self, bound: Bound) -> Vector:
         """The gradient of ``f`` at ``bound.x`` with respect to the constrained parameters; costs no pass."""
+
+
+@runtime_checkable
+class Blocked(Protocol):
+    """A surrogate whose coordinates come in named blocks, over each of which a bound can be minimized alone."""
+
+    @property
+    def blocks(self) -> Sequence[tuple[str, NDArray[np.intp]]]:
+        """Each block's name and coordinates. The arrays of one pytree share a name."""
+
+    def minimize_block(self, bound: Bound, y: Vector, block: int) -> Vector:
+        """``y`` with one block moved to where ``g`` is least."""
+
+
+@runtime_checkable
+class Kinked(Protocol):
+    """A surrogate whose objective may hold terms ``c |x|`` in some of its coordinates."""
+
+    def kinks(self, bound: Bound) -> Vector:
+        """Each coordinate's ``c``, which is 0 where the objective is smooth."""
+
+
+class Statistics(Protocol):
+    """Expected sufficient statistics of the complete data. Their type is the surrogate's own business."""
+
+    @property
+    def n_rows(self) -> int:
+        """The rows from which minibatches are drawn; raises if they cannot be."""
+
+    def of(self, bound: Bound) -> Any:
+        """The statistics of all the data at ``bound.x``; costs no pass."""
+
+    def minibatch(self, size: int, rng: np.random.Generator) -> Callable[[Vector], Any]:
+        """Draw random rows. The result gives their unbiased estimate of the statistics at any point."""
+
+    def blend(self, *weighted: tuple[float, Any]) -> Any:
+        """A combination of statistics, with weights that sum to 1 and may be negative."""
+
+    def maximize(self, statistics: Any, x: Vector) -> Vector:
+        """The M-step for these statistics, from ``x``."""
+
+
+@runtime_checkable
+class Statistical(Protocol):
+    """A surrogate whose complete data may form an exponential family."""
+
+    def statistics(self) -> Statistics:
+        """Its sufficient statistics; raises if it has none."""

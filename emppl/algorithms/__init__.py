@@ -2,6 +2,7 @@
 
 from emppl.algorithms.accelerated import Accelerated
 from emppl.algorithms.certificate import Certificate, certify
+from emppl.algorithms.coordinate import Coordinate
 from emppl.algorithms.curvature import Curvature, measure_curvature
 from emppl.algorithms.driver import Descent, Status
 from emppl.algorithms.em import EM
@@ -9,26 +10,37 @@ from emppl.algorithms.gd import GD
 from emppl.algorithms.gem import GEM
 from emppl.algorithms.jumps import escape
 from emppl.algorithms.method import Method, State
+from emppl.algorithms.mirror import Mirror
+from emppl.algorithms.penalties import L1, Penalty
 from emppl.algorithms.progress import Progress
+from emppl.algorithms.proximal import Proximal
 from emppl.algorithms.registry import METHODS, resolve_method
 from emppl.algorithms.solve import Result, minimize
 from emppl.algorithms.speso import SPESO
+from emppl.algorithms.stochastic import Stochastic, VarianceReduced
 
 __all__ = [
     "EM",
     "GD",
     "GEM",
+    "L1",
     "METHODS",
     "SPESO",
     "Accelerated",
     "Certificate",
+    "Coordinate",
     "Curvature",
     "Descent",
     "Method",
+    "Mirror",
+    "Penalty",
     "Progress",
+    "Proximal",
     "Result",
     "State",
     "Status",
+    "Stochastic",
+    "VarianceReduced",
     "certify",
     "escape",
     "measure_curvature",

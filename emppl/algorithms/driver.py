@@ -74,7 +74,7 @@ class Descent:
         if not isinstance(self.max_iter, int | np.integer) or self.max_iter < 0:
             raise ValueError(f"max_iter must be a whole number, 0 or more, not {max_iter!r}.")
 
-        self.problem = Problem(surrogate, len(x))
+        self.problem = Problem(self.method.prepare(surrogate), len(x))
         self.n_iter = self.escapes = 0
         self.status = Status.RUNNING
         self._progress = progress

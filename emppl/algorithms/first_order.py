@@ -4,14 +4,28 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from emppl.algorithms.accelerated import Accelerated
+from emppl.algorithms.coordinate import Coordinate
 from emppl.algorithms.em import EM
 from emppl.algorithms.gd import GD
 from emppl.algorithms.gem import GEM
 from emppl.algorithms.method import Method
+from emppl.algorithms.mirror import Mirror
+from emppl.algorithms.proximal import Proximal
+from emppl.algorithms.stochastic import Stochastic, VarianceReduced
 
 MethodTable = Mapping[str, Callable[[], Method[Any]]]
 
-FIRST_ORDER: MethodTable = {"em": EM, "gem": GEM, "accelerated": Accelerated, "gd": GD}
+FIRST_ORDER: MethodTable = {
+    "em": EM,
+    "gem": GEM,
+    "accelerated": Accelerated,
+    "gd": GD,
+    "coordinate": Coordinate,
+    "stochastic": Stochastic,
+    "variance_reduced": VarianceReduced,
+    "proximal": Proximal,
+    "mirror": Mirror,
+}
 
 
 def look_up(method: str | Method[Any], table: MethodTable) -> Method[Any]:

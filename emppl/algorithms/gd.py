@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import cast
 
-from emppl.algorithms.method import Method, State, require_positive
-from emppl.algorithms.problem import Problem, has_capability
-from emppl.errors import ModelError
-from emppl.protocol import Bound, Projectable, Vector
+from emppl.algorithms.method import Method, State, require, require_positive
+from emppl.algorithms.problem import Problem
+from emppl.protocol import Bound, Projectable, Surrogate, Vector
 
 _HALVINGS = 100
 
@@ -42,12 +41,11 @@ class GD(Method[GDState]):
     def monotone(self) -> bool:
         return self.step_size is None
 
+    def prepare(self, surrogate: Surrogate) -> Surrogate:
+        require(self, surrogate, Projectable, "must project onto the constrained parameters")
+        return surrogate
+
     def init(self, problem: Problem, bound: Bound) -> GDState:
-        if not has_capability(problem.surrogate, Projectable):
-            raise ModelError(
-                "Gradient descent works in the constrained parameters, and this surrogate cannot project onto them "
-                "(see emppl.protocol.Projectable). Choose another method."
-            )
         return GDState(bound, cast(Projectable, problem.surrogate).constrain(bound.x), self.step_size or 1.0)
 
     def step(self, problem: Problem, state: GDState) -> GDState:

@@ -1,11 +1,14 @@
 """What the driver asks of a method."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Generic, Self, TypeVar, cast
 
-from emppl.algorithms.problem import Problem
-from emppl.protocol import Bound
+import numpy as np
+
+from emppl.algorithms.problem import Problem, has_capability
+from emppl.errors import ModelError
+from emppl.protocol import Bound, Statistical, Statistics, Surrogate
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +24,17 @@ StateT = TypeVar("StateT", bound=State)
 class Method(ABC, Generic[StateT]):
     """An immutable recipe for one iteration. Stopping, history and progress belong to `Descent`."""
 
+    def prepare(self, surrogate: Surrogate) -> Surrogate:
+        """The surrogate whose objective this method minimizes; raises if it lacks a capability that is needed."""
+        return surrogate
+
+    def seeded(self, rng: np.random.Generator) -> Self:
+        """The method with a seed from ``rng``, if it needs one and has none."""
+        return self
+
     @abstractmethod
     def init(self, problem: Problem, bound: Bound) -> StateT:
-        """The state at the start; raises if the surrogate lacks a capability that the method needs."""
+        """The state at the start."""
 
     @abstractmethod
     def step(self, problem: Problem, state: StateT) -> StateT:
@@ -45,6 +56,35 @@ class Method(ABC, Generic[StateT]):
     def escape(self, problem: Problem, state: StateT) -> StateT | None:
         """A state beyond the stationary point ``state``, if the method can find one."""
         return None
+
+
+@dataclass(frozen=True)
+class Randomized(Method[StateT]):
+    """A method that draws random numbers. Each iteration has its own generator, so that steps stay pure."""
+
+    seed: int | None = field(default=None, kw_only=True)
+
+    def seeded(self, rng: np.random.Generator) -> Self:
+        return self if self.seed is not None else replace(self, seed=int(rng.integers(2**63)))
+
+    def generator(self, iteration: int) -> np.random.Generator:
+        """The random numbers of one iteration."""
+        return np.random.default_rng([self.seed or 0, iteration])
+
+
+def require(method: object, surrogate: Surrogate, capability: type, reason: str) -> None:
+    """Refuse a surrogate that lacks a capability. `reason` says what the method does with it."""
+    if not has_capability(surrogate, capability):
+        raise ModelError(
+            f"{type(method).__name__} {reason}, which this surrogate does not allow "
+            f"(see emppl.protocol.{capability.__name__}). Choose another method."
+        )
+
+
+def statistics_of(method: object, surrogate: Surrogate) -> Statistics:
+    """The sufficient statistics of a surrogate, or a `ModelError`."""
+    require(method, surrogate, Statistical, "averages the statistics of a complete-data exponential family")
+    return cast(Statistical, surrogate).statistics()
 
 
 def require_positive(owner: object, *names: str) -> None:

@@ -40,7 +40,7 @@ def minimize(
     Args:
         surrogate: Anything whose ``at(x)`` returns a `emppl.protocol.Bound`.
         x0: The start, a flat vector.
-        method: ``"em"``, ``"gem"``, ``"accelerated"``, ``"gd"``, ``"speso"``, or a configured method.
+        method: A name in `METHODS`, or a configured method.
         tol: The gain still to come at which to stop: per unit of total weight, or relative to the objective if the
             surrogate has no weight. 1e-12 by default; 0 runs exactly ``max_iter`` iterations.
         max_iter: 10,000 by default; 0 only evaluates the start.

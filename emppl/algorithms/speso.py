@@ -10,7 +10,7 @@ from emppl.algorithms.curvature import measure_curvature
 from emppl.algorithms.first_order import FIRST_ORDER, look_up
 from emppl.algorithms.method import Method, State, require_positive
 from emppl.algorithms.problem import Problem
-from emppl.protocol import Bound
+from emppl.protocol import Bound, Surrogate
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ class SPESO(Method[State]):
     @property
     def monotone(self) -> bool:
         return self._inner.monotone
+
+    def prepare(self, surrogate: Surrogate) -> Surrogate:
+        return self._inner.prepare(surrogate)
 
     def init(self, problem: Problem, bound: Bound) -> State:
         state: State = self._inner.init(problem, bound)

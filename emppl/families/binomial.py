@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from emppl.families import elementary
 from emppl.families.base import (
     IMPOSSIBLE,
     Arguments,
@@ -58,7 +58,7 @@ class Trials(Family):
 
 def log_sigmoid(x: Array) -> Array:
     """``log sigmoid(x)``, finite even where ``x`` is not."""
-    return jax.nn.log_sigmoid(jnp.clip(x, IMPOSSIBLE, -IMPOSSIBLE))
+    return elementary.log_sigmoid(jnp.maximum(x, IMPOSSIBLE))
 
 
 @register(dist.BernoulliProbs, dist.BernoulliLogits)
@@ -86,6 +86,9 @@ class Bernoulli(Trials):
 
     def centre(self, args: Arguments) -> Array:
         return (self.log_odds(args) > 0).astype(float)
+
+    def recentred(self, count: Array, sums: Array, offset: Array) -> Array:
+        return sums + (count * offset)[..., None]
 
     def outcomes(self, args: Arguments, stats: Statistics) -> tuple[Array, Array]:
         successes, failures = stats.centre * stats.count, (1 - stats.centre) * stats.count

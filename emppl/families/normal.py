@@ -50,6 +50,10 @@ class Gaussian(Family):
     def centre(self, args: Arguments) -> Array:
         return args["loc"]
 
+    def recentred(self, count: Array, sums: Array, offset: Array) -> Array:
+        first = sums[..., 0] + count * offset
+        return np.stack([first, sums[..., 1] + offset * (sums[..., 0] + first)], axis=-1)
+
     def shared_centre(self, rows: Array) -> Array:
         return np.median(self.transform(rows), axis=0)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from emppl.algorithms import SPESO, Certificate, Descent, Progress, Status, certify
+from emppl.algorithms import Certificate, Descent, Progress, Status, certify, resolve_method
 from emppl.errors import FitError
 from emppl.protocol import Vector
 from emppl.search.race import Race, Run
@@ -51,7 +51,7 @@ class Outcome:
     def certificate(self) -> Certificate:
         descent, passes = self.run.descent, self.surrogate.n_passes
         certificate = certify(
-            self.surrogate,
+            descent.problem.surrogate,
             descent.bound,
             converged=descent.converged,
             escapes=descent.escapes,
@@ -74,15 +74,17 @@ class _Solver:
         self, surrogate: ModelSurrogate, settings: Settings, rng: np.random.Generator, progress: Progress
     ) -> None:
         self.surrogate, self.settings, self.rng, self.progress = surrogate, settings, rng, progress
-        self.method = settings.method
-        if settings.is_auto:
-            self.method = SPESO() if settings.converges else "accelerated"
+        default = "speso" if settings.converges else "accelerated"
+        self.method = resolve_method(default if settings.is_auto else settings.method).seeded(rng)
+        # This also refuses an unsuitable method before the search, not after it.
+        self._is_penalized = self.method.prepare(surrogate) is not surrogate
 
     @cached_property
     def race(self) -> Race:
         views, settings = search_views(self.surrogate, self.rng), self.settings
         if views.surrogate is not self.surrogate:
-            return Race(Starts(views, self.rng), "accelerated", None, None, self.progress)
+            method = self.method if self._is_penalized else "accelerated"
+            return Race(Starts(views, self.rng), method, None, None, self.progress)
         return Race(Starts(views, self.rng), self.method, settings.tol, settings.max_iter, self.progress)
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:

@@ -52,9 +52,11 @@ class Expansion:
 class ModelBound:
     """The bound of a model whose every update has a closed form."""
 
-    def __init__(self, surrogate: "ModelSurrogate", x: Vector, guides: list[Guide] | None = None) -> None:
+    def __init__(
+        self, surrogate: "ModelSurrogate", x: Vector, guides: list[Guide] | None = None, given: Pass | None = None
+    ) -> None:
         self.surrogate, self.x, self._guides = surrogate, x, guides
-        log_likelihood, totals, self.details = surrogate.sweep(x, x, guides)
+        log_likelihood, totals, self.details = given or surrogate.sweep(x, x, guides)
         self.local = Expansion(surrogate, totals)
         self._header = self.local.assess(x)
         self._value, self.gradient = self.local.evaluate(x)

@@ -13,7 +13,7 @@ from emppl.families.categorical import Choice
 from emppl.graph import Graph
 from emppl.graph.nodes import Free, name_of, walk
 from emppl.protocol import Bound, Vector
-from emppl.surrogate import expectation
+from emppl.surrogate import blockwise, expectation
 from emppl.surrogate.bound import ModelBound, NumericalBound, Pass
 from emppl.surrogate.charts import CHARTS
 from emppl.surrogate.compiling import call, to_device, to_host
@@ -24,6 +24,7 @@ from emppl.surrogate.passes import Runner
 from emppl.surrogate.rows import Rows
 from emppl.surrogate.rowwise import RowWise
 from emppl.surrogate.space import Space
+from emppl.surrogate.statistics import ModelStatistics
 from emppl.surrogate.sweep import Guide
 
 # Newton's method is used on at most this many coordinates.
@@ -39,6 +40,9 @@ class ModelSurrogate:
         space: Translates between the flat coordinates and the model's named parameters.
         n_passes: Passes over the data so far.
     """
+
+    # Whether `parts` hold all the data, and not just a sample of it.
+    in_memory = True
 
     def __init__(self, graph: Graph, fixed: Mapping[str, Any]) -> None:
         self.graph, self.space = graph, Space(graph.model, fixed)
@@ -227,6 +231,27 @@ class ModelSurrogate:
                 break
         self.n_passes = passes
         return found
+
+    @cached_property
+    def blocks(self) -> list[tuple[str, Any]]:
+        return [(self.space.blocks[p].name, self._coordinates({p})) for p in self._free_blocks]
+
+    @cached_property
+    def _free_blocks(self) -> list[int]:
+        return [position for position, size in enumerate(self.space.coordinates.sizes) if size]
+
+    def is_unconstrained(self, name: str) -> bool:
+        """Whether a parameter's coordinates are its own values."""
+        return all(block.domain == "real" for block in self.space.blocks if block.name == name)
+
+    def minimize_block(self, bound: ModelBound, y: Vector, block: int) -> Vector:
+        return blockwise.minimize_block(bound, y, self._free_blocks[block])
+
+    def kinks(self, bound: ModelBound) -> Vector:
+        return blockwise.kinks(bound)
+
+    def statistics(self) -> ModelStatistics:
+        return ModelStatistics(self)
 
     def constrain(self, x: Vector) -> Vector:
         return np.concatenate([np.zeros(0), *(value.ravel() for value in self.space.values(x))])

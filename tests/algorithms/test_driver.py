@@ -16,13 +16,16 @@ from problems import (
     two_clusters,
 )
 
+from emppl import ModelError
 from emppl.algorithms import EM, METHODS, Descent, Progress, Status, minimize, progress, resolve_method
 
+# The methods that ask nothing more of a surrogate than these problems offer.
+GENERAL = ["em", "gem", "accelerated", "gd", "speso"]
 DEATHS = PoissonMixture()
 START = DEATHS.unconstrain([0.5, 3.0, 1.0])
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", GENERAL)
 def test_slow_progress_is_not_mistaken_for_convergence(method):
     run = Descent(DEATHS, START, method).advance()
     assert run.status is Status.CONVERGED
@@ -76,7 +79,7 @@ def test_overlapping_clusters_fit_as_with_a_tight_tolerance():
     np.testing.assert_allclose(default.x, tight.x, atol=3e-5)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", GENERAL)
 def test_a_resumed_descent_takes_the_same_path(method):
     whole = Descent(DEATHS, START, method, max_iter=12).advance()
     parts = Descent(DEATHS, START, method, max_iter=12).advance(5)
@@ -87,7 +90,7 @@ def test_a_resumed_descent_takes_the_same_path(method):
     assert (parts.n_iter, parts.n_passes, parts.status) == (whole.n_iter, whole.n_passes, whole.status)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", GENERAL)
 @pytest.mark.parametrize("max_iter", [0, 1, 120])
 def test_zero_tolerance_runs_exactly_max_iter_even_at_the_optimum(method, max_iter):
     run = Descent(DEATHS, DEATHS.unconstrain(DEATH_NOTICE_PARAMETERS), method, tol=0, max_iter=max_iter).advance()
@@ -182,8 +185,16 @@ def test_bad_settings_are_named(arguments, message):
         minimize(DEATHS, **{"x0": START, **arguments})
 
 
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in GENERAL])
+def test_a_missing_capability_is_named(method):
+    with pytest.raises(ModelError, match=r"protocol\.(Blocked|Statistical)"):
+        minimize(DEATHS, START, method)
+
+
 def test_names_resolve_to_default_settings():
-    assert [type(resolve_method(name)).__name__.lower() for name in METHODS] == list(METHODS)
+    assert [type(resolve_method(name)).__name__.lower() for name in METHODS] == [
+        name.replace("_", "") for name in METHODS
+    ]
     method = EM()
     assert resolve_method(method) is method
 

@@ -1,0 +1,66 @@
+"""What coordinate-wise and proximal methods ask of a derived bound: one block's minimizer, and its kinks."""
+
+import numpy as np
+
+from emppl.errors import ModelError
+from emppl.protocol import Vector
+from emppl.surrogate import numerical
+from emppl.surrogate.bound import MOST_ROUNDS, SETTLED, ModelBound
+from emppl.surrogate.compiling import call
+from emppl.surrogate.expectation import HEADER, compiled_assessment
+
+# So near 0 that every smooth term is as it is at 0, while its square is still a number.
+_HAIR = 1e-100
+
+
+def minimize_block(bound: ModelBound, y: Vector, position: int) -> Vector:
+    """``y`` with the block at `position` moved to the bound's minimizer, given the others."""
+    surrogate, updates = bound.surrogate, bound.surrogate.updates
+    for rule, maps in zip(updates.rules, updates.maps, strict=True):
+        if rule.block == position:
+            assess = compiled_assessment(surrogate.expectation, (rule,))
+            return np.array(call(assess, y, surrogate.data, [maps], bound.local.totals))[HEADER + len(y) :]
+    if position not in updates.numerical:
+        return y
+    chosen = np.arange(len(y))[surrogate.space.coordinates.slices[position]]
+    start = value = bound.evaluate(y)[0]
+    noise = 1e-14 * (abs(start) + surrogate.total_weight)
+    for _ in range(MOST_ROUNDS):
+        if surrogate.has_hessian:
+            own, step = np.searchsorted(surrogate.numerical, chosen), np.zeros_like(y)
+            hessian = surrogate.hessian(y, bound.expansion(y).totals)[np.ix_(own, own)]
+            step[chosen] = numerical.newton_step(hessian, bound.evaluate(y)[1][chosen], surrogate.logarithmic[chosen])
+            following = numerical.backtrack(bound.evaluate, y, step, noise)
+        else:
+            following = numerical.quasi_newton(bound.evaluate, y, chosen)
+        if following is None:
+            break
+        y, before, value = following, value, bound.evaluate(following)[0]
+        if before - value <= max(SETTLED * (start - value), noise):
+            break
+    return y
+
+
+def kinks(bound: ModelBound) -> Vector:
+    """Each coordinate's ``c`` in the terms ``c |x|`` of priors and factors: half of its gradient's jump across 0."""
+    surrogate, expectation = bound.surrogate, bound.surrogate.expectation
+    terms = [expectation.terms[number] for number in (*expectation.priors, *expectation.penalties)]
+    readers = {block: term.site for term in terms if term.family is None for _, own in term.reads for block in own}
+    found = np.zeros_like(bound.x)
+    for position, site in readers.items():
+        block, cells = surrogate.space.blocks[position], surrogate.space.coordinates.slices[position]
+        if block.domain != "real":
+            continue
+        ramp = _HAIR * np.arange(1.0, cells.stop - cells.start + 1)
+        points = np.tile(bound.x, (3, 1))
+        points[:, cells] = ramp, -ramp, ramp[::-1]
+        right, left, reordered = (bound.local.evaluate(point)[1][cells] for point in points)
+        rounding = 1e-11 * (np.abs(right) + np.abs(left)) + np.sqrt(_HAIR)
+        # The slope of a kink that ties cells together, as a norm or a difference does, changes with their order.
+        if (np.abs(right - reordered) > rounding).any() or (left - right > rounding).any():
+            raise ModelError(
+                f"Site {site!r} is not smooth in {block.name!r}, and is no penalty on its cells' absolute values. "
+                f"Take it out of the model, and pass its prox as Proximal({{{block.name!r}: penalty}})."
+            )
+        found[cells] = np.where(right - left > rounding, (right - left) / 2, 0.0)
+    return found
