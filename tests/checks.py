@@ -22,7 +22,7 @@ def em_steps(model, *args, n=1, init="model", **options):
 
 def update_of(fit, parameter):
     """The kind of update on the parameter's line of ``explain()``."""
-    kinds = ("closed form", "weighted least squares", "numerical on sufficient statistics", "numerical")
+    kinds = ("weighted least squares", "closed form", "numerical on sufficient statistics", "numerical")
     lines = [line for line in fit.explain().splitlines() if line.replace(":", " ").split()[:1] == [parameter]]
     (kind,) = {next(kind for kind in kinds if kind in line) for line in lines if any(k in line for k in kinds)}
     return kind

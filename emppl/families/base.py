@@ -50,7 +50,8 @@ class Update:
     argument: str
     form: Form
     canonical: Callable[[Arguments], Array]
-    evidence: Callable[[Arguments, Statistics], tuple[Array, ...]]
+    # None for a location that only least squares can update.
+    evidence: Callable[[Arguments, Statistics], tuple[Array, ...]] | None
     # Cells may be pooled only where this agrees.
     signature: Callable[[Arguments], Array] | None = None
 
@@ -107,6 +108,10 @@ class Family:
     def centre(self, args: Arguments) -> Array:
         """The centre at which these arguments lose nothing to cancellation."""
         return jnp.zeros(())
+
+    def recentred(self, count: Array, sums: Array, offset: Array) -> Array:
+        """For a `centred` family: NumPy sums of features once the centre is `offset` less than it was."""
+        raise NotImplementedError(f"{type(self).__name__} is centred, so averaging its statistics needs `recentred`.")
 
     def shared_centre(self, rows: Array) -> Array:
         """A centre for all components, from a NumPy sample of values with rows first."""

@@ -6,20 +6,10 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.linalg import solve_triangular
 
 from emppl.families.base import EPS, Arguments, Array, Family, Form, Statistics, Update, register
+from emppl.families.linalg import cholesky, diagonal, invert_triangle
 from emppl.families.normal import LOG_ROOT_TWO_PI, least_variance, squared_deviations
-
-
-def diagonal(matrix: Array) -> Array:
-    """The diagonals of a stack of matrices."""
-    return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0.0).sum(-1)
-
-
-def invert_triangle(lower: Array) -> Array:
-    """The inverses of a stack of lower-triangular matrices."""
-    return solve_triangular(lower, jnp.broadcast_to(np.eye(lower.shape[-1]), lower.shape), lower=True)
 
 
 def _outer(left: Array, right: Array) -> Array:
@@ -73,6 +63,11 @@ class MultivariateNormal(Family):
     def centre(self, args: Arguments) -> Array:
         return args["loc"]
 
+    def recentred(self, count: Array, sums: Array, offset: Array) -> Array:
+        first, moved = sums[..., : self.size], count[..., None] * offset
+        cross = _outer(first + moved / 2, offset)
+        return sums + np.concatenate([moved, self.pack(cross + cross.mT)], axis=-1)
+
     def shared_centre(self, rows: Array) -> Array:
         return np.median(rows, axis=0)
 
@@ -81,6 +76,7 @@ class MultivariateNormal(Family):
             Update("loc", Form.LOCATION, lambda args: args["loc"], self._location, self._signature),
             Update("scale_tril", Form.RATE, self._log_precisions, self._precisions),
             Update("scale_tril", Form.COVARIANCE, lambda args: self._covariance(args), self._scatter),
+            Update("value", Form.LOCATION, lambda args: args["value"], None),
         )
 
     def mean(self, args: Arguments) -> Array:
@@ -176,7 +172,7 @@ class IncompleteNormal(MultivariateNormal):
     def _condition(self, args: Arguments) -> tuple[Array, Array, Array]:
         """The Cholesky factor of the seen block, and by it the whitened residual and cross-covariance."""
         seen, covariance = args["seen"], self._covariance(args)
-        factor = jnp.linalg.cholesky(jnp.where(_outer(seen, seen), covariance, np.eye(self.size)))
+        factor = cholesky(jnp.where(_outer(seen, seen), covariance, np.eye(self.size)))
         both = jnp.concatenate([(args["value"] - args["loc"])[:, None], covariance], axis=1)
-        solved = solve_triangular(factor, jnp.where(seen[:, None], both, 0.0), lower=True)
+        solved = invert_triangle(factor) @ jnp.where(seen[:, None], both, 0.0)
         return factor, solved[:, 0], solved[:, 1:]

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import multigammaln
 
 from emppl.families.base import Arguments, Array, Family, Form, Statistics, Update, register
-from emppl.families.multivariate_normal import diagonal, invert_triangle
+from emppl.families.linalg import cholesky, diagonal, invert, invert_triangle
 
 
 @register(dist.Wishart)
@@ -29,8 +29,8 @@ class Wishart(Family):
         return False
 
     def features(self, data: Arguments, centre: Array) -> Array:
-        precision = jnp.linalg.matrix_power(data["value"], self.power)
-        return jnp.concatenate([jnp.linalg.slogdet(precision)[1][None], precision.ravel()])
+        precision = data["value"] if self.power == 1 else invert(data["value"])
+        return jnp.concatenate([2 * jnp.log(diagonal(cholesky(precision))).sum(keepdims=True), precision.ravel()])
 
     def natural(self, args: Arguments, centre: Array) -> tuple[Array, Array]:
         freedom, size = args["concentration"], args["scale_tril"].shape[-1]
@@ -48,7 +48,7 @@ class Wishart(Family):
             return stats.count * count, stats.count[..., None, None] * scatter
 
         def covariance(args: Arguments) -> Array:
-            return jnp.linalg.matrix_power(args["value"], -self.power)
+            return invert(args["value"]) if self.power == 1 else args["value"]
 
         return (Update("value", Form.COVARIANCE, covariance, evidence),)
 

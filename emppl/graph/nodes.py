@@ -8,7 +8,14 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
+from emppl.families import linalg
+
 Shape = tuple[int, ...]
+
+_FACTORIZATIONS: dict[str, Callable[..., Any]] = {
+    "cholesky": linalg.cholesky,
+    "triangular_solve": linalg.triangular_solve,
+}
 
 
 class Node:
@@ -74,6 +81,8 @@ class Operation:
         """A JAX primitive with its parameters."""
 
         def function(*operands: Any) -> Sequence[Any]:
+            if primitive.name in _FACTORIZATIONS:
+                return [_FACTORIZATIONS[primitive.name](*operands, **params)]
             result = primitive.bind(*operands, **primitive.get_bind_params(params))
             return result if primitive.multiple_results else [result]  # type: ignore[no-any-return]
 
@@ -208,7 +217,7 @@ def _results(equation: Any, inputs: list[Node], marker: Callable[[str, Node], No
         if params["name"] != "solve" or "numpy/linalg" not in params["jaxpr"].jaxpr.debug_info.func_src_info:
             return flatten(params["jaxpr"], inputs, marker)
         # Inlined, it would be a custom_linear_solve, which hides that the rows are solved apart.
-        operation = Operation("solve", lambda a, b: [jax.numpy.linalg.solve(a, b)], {})
+        operation = Operation("solve", lambda a, b: [linalg.invert(a) @ b], {})
     elif name == "scan" and any(node.sources for node in inputs) and (axes := _mapped_axes(equation)):
         mapped = jax.vmap(jaxpr_as_fun(params["jaxpr"]), axes)
         return flatten(jax.make_jaxpr(mapped)(*map(abstract, inputs)), inputs, marker)

@@ -48,14 +48,14 @@ def _advance(algebra: Sum, current: Table, tables: Sequence[Table], depths: Mapp
 def _in_logs(algebra: Sum, first: Table, steps: Sequence[Table], depths: Mapping[int, int], length: int) -> Any:
     """The general case. Steps are recomputed on the way back, so that memory is of order steps times states."""
     axes = tuple(axis for axis, slot in enumerate(first.scope) if slot[0] in depths)
-    arrays = [(table.array, table.mask) for table in steps]
+    arrays, at_step = [(table.array, table.mask) for table in steps], algebra.for_steps()
     moving = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0) if array.shape[-2] > 1 else None, arrays)
 
     @jax.checkpoint  # type: ignore[attr-defined]
     def step(carry: tuple[Any, Any], row: Any) -> tuple[tuple[Any, Any], None]:
         now = jax.tree.map(lambda whole, part: whole[..., 0, :] if part is None else part, arrays, row[1])
         tables = [Table(table.scope, *parts) for table, parts in zip(steps, now, strict=True)]
-        following = _advance(algebra.at_step(row[0]), Table(first.scope, carry[0]), tables, depths)
+        following = _advance(at_step(row[0]), Table(first.scope, carry[0]), tables, depths)
         array = jnp.broadcast_to(following.over(first.scope), first.array.shape)
         top = jax.lax.stop_gradient(array.max(axes, keepdims=True))
         return (array - top, carry[1] + top), None

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from emppl.families.linalg import cholesky
+
 # The raw value of an exact 0: its exponential underflows.
 ZERO = -800.0
 
@@ -155,7 +157,7 @@ class Covariance(Cholesky):
 
     def inverse(self, value: Any) -> Any:
         if isinstance(value, jax.Array):
-            return super().inverse(jnp.linalg.cholesky(value))
+            return super().inverse(cholesky(value))
         try:
             symmetric = np.allclose(value, value.mT, rtol=1e-5, atol=1e-8 * np.abs(value).max())
             return super().inverse(np.linalg.cholesky(value)) if symmetric else value * np.nan

@@ -10,13 +10,17 @@ import numpy as np
 
 from emppl.families import Form, Statistics, Update
 from emppl.families.base import FLOOR
-from emppl.surrogate.charts import CHARTS, ZERO, namespace
+from emppl.families.linalg import invert
+from emppl.surrogate.charts import CHARTS, ZERO
 from emppl.surrogate.terms import Term
 
 # Beyond these log-odds, 1 - p is mostly rounding.
 LARGEST_ODDS = 32.0
 # From a matrix parameter to the covariance, and back.
-MATRIX_LINKS = {"covariance": lambda matrix: matrix, "precision": lambda matrix: namespace(matrix).linalg.inv(matrix)}
+MATRIX_LINKS = {
+    "covariance": lambda matrix: matrix,
+    "precision": lambda matrix: (invert if isinstance(matrix, jax.Array) else np.linalg.inv)(matrix),
+}
 
 
 class Evidence(NamedTuple):
@@ -60,6 +64,7 @@ def solve(
     sums = []
     for (number, position), own, slope in zip(rule.evidence, cells, slopes, strict=True):
         update, (args, stats) = closed_updates(terms[number])[position], statistics[number]
+        assert update.evidence is not None
         parts = _oriented(rule, update.evidence(args, stats), slope, update, args)
         sums.append(
             [_gather(part, own, shape, raw.shape[-2:] if matrices and i else ()) for i, part in enumerate(parts)]

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-# JAX 0.10 still has the older CPU code generator, which compiles in half the time.
+# JAX 0.10 still has the older CPU code generator, which compiles in half the time but vectorizes less.
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
-def compiled(function: Callable[..., Any], *, optimize: bool = True) -> Callable[..., Any]:
-    """`jax.jit`. Code that runs a few times on small arrays is not worth optimizing."""
-    return jax.jit(function, compiler_options=_QUICK if optimize else _QUICK | {"xla_backend_optimization_level": 0})
+def compiled(function: Callable[..., Any], *, optimize: bool = True, heavy: bool = False) -> Callable[..., Any]:
+    """`jax.jit`. Only `heavy` code is worth the slowest compiler, and code that runs a few times is worth none."""
+    options = {} if heavy else _QUICK if optimize else _QUICK | {"xla_backend_optimization_level": 0}
+    return jax.jit(function, compiler_options=options)
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:

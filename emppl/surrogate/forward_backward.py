@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from emppl.families.base import IMPOSSIBLE, POSSIBLE
+from emppl.families.elementary import log_of_positive
+from emppl.surrogate.tables import fold
 
 TINY = 1e-200
 # Sequences that should run side by side, and the fewest steps that make a piece worth its warm-up.
@@ -37,7 +39,7 @@ class _Steps(NamedTuple):
 
 
 def _probabilities(logs: Any, axis: int) -> tuple[Any, Any]:
-    top = logs.max(axis, keepdims=True)
+    top = jnp.expand_dims(fold(jnp.maximum, logs, axis), axis)
     return jnp.where(logs < POSSIBLE, 0.0, jnp.maximum(jnp.exp(logs - top), TINY)), top
 
 
@@ -112,7 +114,7 @@ def _forward(cut: bool, first: Any, logs: Any, emission: Any, mask: Any) -> tupl
     def step(filtered: Any, now: _Steps) -> tuple[Any, Any]:
         predicted = _predict(transition, filtered, now.mask)
         joint = jnp.where((predicted > 0) & (now.values > 0), jnp.maximum(predicted * now.values, TINY), 0.0)
-        total = joint.sum(0)
+        total = fold(jnp.add, joint, 0)
         following = joint * (1 / total)
         return following if now.live is None else jnp.where(now.live, following, filtered), (filtered, total)
 
@@ -120,7 +122,7 @@ def _forward(cut: bool, first: Any, logs: Any, emission: Any, mask: Any) -> tupl
     norm = start.sum(0)
     guess = jnp.full((size, pieces * sequences), 1 / size)
     last, (before, totals) = _sweep(step, start / norm, guess, steps, 0.0, reverse=False)
-    gains = jnp.log(totals) + tops[:, 0]
+    gains = log_of_positive(totals) + tops[:, 0]
     gained = (gains if live is None else jnp.where(live, gains, 0.0)).sum(0).reshape(pieces, sequences).sum(0)
     result = jnp.where(last == 0, IMPOSSIBLE, jnp.log(last)) + gained + jnp.log(norm) + top
     return result, (transition, steps._replace(values=(before, totals)), last, start, jnp.zeros((0, length)))

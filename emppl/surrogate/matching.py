@@ -125,7 +125,7 @@ class _Matcher:
         if expression is None or _is_piecewise(expression.program):
             return None
         for position, update in enumerate(closed_updates(term)):
-            if update.argument == argument:
+            if update.argument == argument and update.evidence:
                 samples = [result[number][1][position][0] for result in self.results]
                 with np.errstate(all="ignore"):
                     found = self._follow(update, samples, dict(term.reads)[argument])

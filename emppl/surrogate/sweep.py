@@ -78,7 +78,7 @@ def compiled_sweep(coordinates: Coordinates, plan: Plan, care: int, mode: str) -
                 log_likelihood = jnp.where(term.trusted(own, total), log_likelihood, jnp.nan)
         return Sweep(log_likelihood, totals, references, detail)
 
-    return compiled(sweep)
+    return compiled(sweep, heavy=care == chains.PIECES)
 
 
 def _loop(block: Callable[[Any], Any], count: int, span: Any) -> Any:

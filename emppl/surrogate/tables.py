@@ -4,8 +4,9 @@ Gradients do the backward pass. That of the sum is the posterior. Maximizing and
 one chosen state, so that it marks the jointly best or a jointly drawn assignment.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -13,9 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from emppl.families.base import POSSIBLE
+from emppl.families.elementary import log_of_positive
 
 # A variable's number, and how many steps back it is read.
 Slot = tuple[int, int]
+
+SHORT_AXIS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,28 @@ def union(tables: Iterable[Table]) -> tuple[Slot, ...]:
     return tuple(sorted({slot for table in tables for slot in table.scope}))
 
 
+def fold(operation: Any, array: Any, axis: int) -> Any:
+    """Reduce an axis by `jnp.add` or `jnp.maximum`. A short one is written out, so that it fuses with its neighbours."""
+    if array.shape[axis] <= SHORT_AXIS and array.size >= 1024:
+        return reduce(operation, jnp.unstack(array, axis=axis))
+    return array.sum(axis) if operation is jnp.add else array.max(axis)
+
+
+def _exponentials(array: Any, axis: int) -> tuple[Any, Any]:
+    top = fold(jnp.maximum, array, axis)
+    scaled = jnp.exp(array - jnp.expand_dims(top, axis))
+    total = fold(jnp.add, scaled, axis)
+    return log_of_positive(total) + top, (scaled, total)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _log_sum_exp(array: Any, axis: int) -> Any:
+    return _exponentials(array, axis)[0]
+
+
+_log_sum_exp.defvjp(_exponentials, lambda axis, saved, weight: (saved[0] * jnp.expand_dims(weight / saved[1], axis),))
+
+
 class Sum:
     """Removes variables by summing probabilities."""
 
@@ -68,17 +94,16 @@ class Sum:
         )
 
     def reduce(self, array: Any, axis: int) -> Any:
-        top = jax.lax.stop_gradient(array.max(axis, keepdims=True))
-        return jnp.log(jnp.exp(array - top).sum(axis)) + top.squeeze(axis)
+        return _log_sum_exp(array, axis)
 
     def lift(self, table: Table, width: int, weight: Any) -> Table:
         """Add up the units of the deepest level within each unit of its parent."""
         array = table.over(table.scope) * (1.0 if weight is None else weight)
         return Table(table.scope, array.sum(-2) * (width // array.shape[-2]))
 
-    def at_step(self, step: Any) -> "Sum":
-        """The algebra for one step of a loop."""
-        return self
+    def for_steps(self) -> Callable[[Any], "Sum"]:
+        """The algebra for each step of a loop."""
+        return lambda step: self
 
     def eliminate(self, tables: Sequence[Table], slots: Iterable[Slot]) -> list[Table]:
         """Remove slots one at a time, the one with the smallest joint table first."""
@@ -119,8 +144,9 @@ class Draw(Sum):
         choice = jax.random.categorical(key, frozen - frozen.max(axis, keepdims=True), axis)
         return super().reduce(frozen, axis) + _entry(array - frozen, choice, axis)
 
-    def at_step(self, step: Any) -> "Draw":
-        return Draw(self.sizes, jax.random.fold_in(self.key, step))
+    def for_steps(self) -> Callable[[Any], Sum]:
+        self.key, key = jax.random.split(self.key)
+        return lambda step: Draw(self.sizes, jax.random.fold_in(key, step))
 
 
 class Meter(Sum):

@@ -295,7 +295,14 @@ class Moments(Term):
         features = family.features(jax.tree.map(events_first, data), events_first(centre))
         features = jnp.broadcast_to(features, (len(features), *self.extent, features.shape[-1]))[(None,) * states]
         inner = range(states + self.depth, rank - 1)
-        if self.presence is None:
+        if prod(self.extent[self.depth :]) == 1:
+            # The constant is one more feature, which spares two more trips over the table.
+            features = jnp.concatenate(
+                [jnp.ones_like(features[(slice(None),) * states + (slice(1),)]), features], states
+            )
+            eta, table = jnp.concatenate([constant[..., None], eta], -1), 0.0
+            features = features if self.presence is None else features * self.load(self.presence, inputs)[None]
+        elif self.presence is None:
             table = self.add_up(constant, inputs)
         else:
             presence = jnp.broadcast_to(self.load(self.presence, inputs), (1,) * states + features.shape[states + 1 :])
