@@ -1,16 +1,20 @@
 """Reading a NumPyro model and its data into a factor graph."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from emppl.graph import cells as cells  # The rules of the pushdown and its driver import each other, in this order.
+from emppl.graph import roles
 from emppl.graph.factors import Factor, read_factors
 from emppl.graph.inputs import Arguments
+from emppl.graph.integration import NeedsIntegration, Treatment, shared_grids
 from emppl.graph.levels import Level, arrange
-from emppl.graph.sites import Model, read_model
+from emppl.graph.resolving import resolve
+from emppl.graph.sites import Model
+from emppl.graph.tracing import Trace, trace
 from emppl.graph.weights import count_observations, weigh
 
 __all__ = ["Graph", "read_graph"]
@@ -34,12 +38,28 @@ def read_graph(
     priors: bool = True,
     integrate: Collection[str] = (),
     maximize: Collection[str] = (),
+    refinement: int = 0,
 ) -> Graph:
-    """Read a model on its arguments, or raise a `ModelError` or `DataError` that says why it cannot be fitted."""
+    """Read a model on its arguments, or raise a `ModelError` or `DataError` that says why it cannot be fitted.
+
+    Each `refinement` gives integrals more nodes, and sums over unbounded counts more terms.
+    """
     with jax.enable_x64(True):
-        read = read_model(model, arguments, integrate, maximize)
-        factors, chains = read_factors([site for site in read.sites if priors or site.role != "prior"])
+        traced = trace(model, arguments)
+        treatment = Treatment(roles.continuous_latents(traced, integrate, maximize), refinement)
+        read, factors, chains = _factorize(traced, treatment, priors)
+        if grids := shared_grids(factors, refinement):
+            read, factors, chains = _factorize(traced, replace(read.treatment, grids=grids), priors)
     roots, loose = arrange(factors)
     for root in roots:
         weigh(root)
     return Graph(read, roots, loose, count_observations(roots, chains))
+
+
+def _factorize(traced: Trace, treatment: Treatment, priors: bool) -> tuple[Model, list[Factor], set[int]]:
+    while True:
+        model = resolve(traced, treatment)
+        try:
+            return model, *read_factors([site for site in model.sites if priors or site.role != "prior"])
+        except NeedsIntegration as need:
+            treatment = replace(treatment, gaps=treatment.gaps | set(need.names))

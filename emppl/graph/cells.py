@@ -31,10 +31,10 @@ class Observed(Column):
 
 
 class State(Leaf):
-    """The one entry of a latent that a cell reads."""
+    """The one entry of a latent that a cell reads, or the one vector of a continuous latent."""
 
-    def __init__(self, latent: Latent, index: Index) -> None:
-        super().__init__((), latent.dtype)
+    def __init__(self, latent: Latent, index: Index, shape: Shape = ()) -> None:
+        super().__init__(shape, latent.dtype)
         self.latent, self.index = latent, index
 
 
@@ -111,22 +111,30 @@ class Pushdown:
             self.gaps.append((leaf, flags.any(tuple(range(self.rank, flags.ndim)))))
             return self.at(leaf.filled, index)
         assert isinstance(leaf, Latent)
-        split = self.split.get(leaf, ())
+        split = [*self.split.get(leaf, ()), *range(len(leaf.cells), len(index))]
         free = [axis for axis, i in enumerate(index) if i is None and leaf.shape[axis] > 1]
         if not set(free) <= set(split):
-            raise Coupled(leaf, free)
+            raise Coupled(leaf, [axis for axis in free if axis not in split])
+        if leaf.continuous:
+            vector = tuple(None if axis in split else i for axis, i in enumerate(index))
+            result: Node = self._state(leaf, vector[: len(leaf.cells)], narrowed(leaf.shape, vector))
+            for axis in split:
+                result = result if index[axis] is None else _take(result, axis, Column(index[axis], ()))
+            return result
         if free:
             return self.unrolled(leaf, index, free[0])
         for axis in split:
             if index[axis].min() != index[axis].max():
                 raise Uneven(index[axis])
+        return reshaped(self._state(leaf, index, ()), (1,) * len(index))
+
+    def _state(self, latent: Latent, index: Index, shape: Shape) -> State:
         index = tuple(self.constant(0) if i is None else i for i in index)
         for state in self.states:
-            if state.latent is leaf and all(map(same, state.index, index)):
-                break
-        else:
-            self.states.append(state := State(leaf, index))
-        return reshaped(state, (1,) * len(index))
+            if state.latent is latent and all(map(same, state.index, index)):
+                return state
+        self.states.append(State(latent, index, shape))
+        return self.states[-1]
 
     def unrolled(self, node: Node, index: Index, axis: int) -> Node:
         """A whole axis, put together from its entries."""

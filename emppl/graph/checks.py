@@ -7,6 +7,7 @@ import numpy as np
 from emppl.errors import DataError, ModelError
 from emppl.graph import host
 from emppl.graph.cells import Column, Pushdown, columns_of, select
+from emppl.graph.integration import NeedsIntegration
 from emppl.graph.nodes import Node, Op, name_of, walk
 from emppl.graph.observations import both, first_row
 
@@ -33,12 +34,8 @@ def check_factor(factor: "Factor", pushdown: Pushdown) -> None:
                 f"Site {name!r}, row {row}: a covariate is NaN. Drop or mask the row, or give the covariate a "
                 "distribution of its own with numpyro.sample(..., obs=) and use the value that this returns."
             )
-    for gappy, flags in pushdown.gaps:
-        if row := flagged_row(factor, flags):
-            raise ModelError(
-                f"Site {name!r}, row {row}, reads a missing value of {gappy.site.name!r}, which emppl cannot "
-                f"integrate out. Drop the row, or mask {name!r} there."
-            )
+    if needed := [gappy.site.name for gappy, flags in pushdown.gaps if flagged_row(factor, flags)]:
+        raise NeedsIntegration(needed)
     for index, greatest in pushdown.lookups:
         _check_lookup(factor, index, greatest)
     _check_masked_latents(factor)
@@ -66,7 +63,7 @@ def gaps_in(column: Column, rank: int) -> Any:
 def _check_lookup(factor: "Factor", index: Node, greatest: int) -> None:
     """JAX clamps an index that is out of range. Try every value of the latents, where the index is arithmetic."""
     rank, states = len(factor.box), [state for state in factor.states if state in index.sources]
-    if np.prod([state.latent.size for state in states], dtype=float) > 1e4:
+    if np.prod([state.latent.size for state in states], dtype=float) > 1e4 or any(s.latent.continuous for s in states):
         return
     values: dict[Node, Any] = {
         state: host.along(state.latent.lowest + np.arange(state.latent.size), axis, len(states) + rank + 1)
@@ -98,8 +95,9 @@ def _check_masked_latents(factor: "Factor") -> None:
     for state in factor.states:
         parent = state.latent.site
         row = None
-        if parent.unmasked is not None:
-            absent = ~parent.unmasked if parent.data is None else ~parent.unmasked & np.isnan(parent.data)
+        if parent.unmasked is not None and (parent is not factor.site or factor.present is not None):
+            events = tuple(range(len(state.index), len(state.latent.shape)))
+            absent = ~parent.unmasked & (True if parent.data is None else np.isnan(parent.data).any(events))
             row = flagged_row(factor, select(absent, state.index, rank)[(..., *(0,) * absent.ndim)])
         ungated = not {*map(_origin, parent.gates)} <= {*map(_origin, factor.site.gates)}
         if row or ungated or (parent.gates and parent.data is not None):

@@ -102,18 +102,19 @@ def component_densities(base: Any, component: Any, point: Any, name: str) -> tup
 
 def declare(anchor: Any, name: str, number: int, constraint: Any, declared: Any, value: Any) -> Declaration:
     """Describe the parameters that the marked `value` stands for."""
-    domain = _domain(constraint)
+    domain = domain_of(constraint)
     if domain != "other":
         return Declaration(declared, name, number, domain, value.shape)
     chart = dist.biject_to(constraint)
     raw = mark(anchor, "raw", number, jax.ShapeDtypeStruct(chart.inverse_shape(value.shape), np.dtype(float)))
     forward = jnp.broadcast_to(chart(raw), value.shape)
-    log_jacobian = chart.log_abs_det_jacobian(raw, forward).sum()
+    log_jacobian = chart.log_abs_det_jacobian(raw, forward)
     given = mark(anchor, "given", number, jax.ShapeDtypeStruct(value.shape, np.dtype(float)))
     return Declaration(declared, name, number, domain, raw.shape, forward, chart.inv(given), log_jacobian)
 
 
-def _domain(constraint: Any) -> str:
+def domain_of(constraint: Any) -> str:
+    """The name of the chart that emppl has for a constraint, or "other"."""
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
 

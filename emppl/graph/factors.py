@@ -11,14 +11,17 @@ import numpy as np
 
 from emppl.errors import ModelError
 from emppl.families import Family
+from emppl.families.normal import Normal
 from emppl.graph import checks, host
-from emppl.graph.cells import Column, Coupled, Pushdown, State, Uneven, same, select
-from emppl.graph.nodes import Node, Shape, apply
+from emppl.graph.cells import Column, Coupled, Pushdown, State, Uneven, columns_of, same, select
+from emppl.graph.nodes import Data, Node, Shape, apply
 from emppl.graph.records import Density
 from emppl.graph.sites import Latent, Point, Site
 
 # A latent whose entries are read together becomes one variable for each, up to this many.
 MOST_ENTRIES = 64
+# Those of a continuous latent become one vector.
+MOST_DIMENSIONS = 256
 # Steps this close to either end of a chain are read as its beginning or its end.
 NEAR_END = 8
 
@@ -45,7 +48,7 @@ class Variable:
 
     @property
     def shape(self) -> Shape:
-        return np.broadcast_to(0, self.latent.shape)[self.region].shape
+        return np.broadcast_to(0, self.latent.cells)[self.region].shape
 
     @property
     def count(self) -> int:
@@ -53,7 +56,26 @@ class Variable:
 
     def rows(self, array: Any) -> Any:
         """An array over the site's cells as a vector over this variable's rows."""
-        return np.broadcast_to(array, self.latent.shape)[self.region].reshape(-1)
+        return np.broadcast_to(array, self.latent.cells)[self.region].reshape(-1)
+
+    def entries_of(self, array: Any) -> Any:
+        """An array of the latent's shape as (rows, entries). Only a continuous latent has several entries in a row."""
+        array = np.broadcast_to(array, self.latent.shape)
+        array = np.moveaxis(array, self.axes, range(len(self.axes))) if self.latent.continuous else array[self.region]
+        return array.reshape(self.count, -1)
+
+    def from_entries(self, array: Any) -> Any:
+        """The inverse of `entries_of`, for a continuous latent."""
+        others = [size for axis, size in enumerate(self.latent.shape) if axis not in self.axes]
+        return np.moveaxis(array.reshape(*self.shape, *others), range(len(self.axes)), self.axes)
+
+    def evidence(self) -> Any:
+        """Each row's known state, or -1. A masked cell gets one arbitrary state, so that it adds 0."""
+        site, latent = self.latent.site, self.latent
+        if latent.integrated or (site.data is None and site.unmasked is None):
+            return None
+        known: Any = -1 if site.data is None else np.where(site.gaps, -1, site.filled - latent.lowest)
+        return self.rows(known if site.unmasked is None else np.where(site.unmasked, known, np.maximum(known, 0)))
 
 
 class Use(NamedTuple):
@@ -89,6 +111,22 @@ class Factor:
     def family(self) -> Family | None:
         return self.density.family
 
+    def fixed_normal(self) -> tuple[float, float] | None:
+        """The mean and standard deviation, if this is a latent's normal prior and they are plain numbers."""
+        if (
+            self.site.role != "latent"
+            or type(self.family) is not Normal
+            or self.args["loc"].sources | self.args["scale"].sources
+        ):
+            return None
+        return host.evaluate(self.args["loc"]).item(), host.evaluate(self.args["scale"]).item()
+
+    def has_covariates(self) -> bool:
+        """Whether any data but the observations varies along the rows of the latents."""
+        shapes = [column.array.shape for column in columns_of(self.args.values()) if column is not self.observed]
+        rows = {axis for use in self.uses.values() for axis, size in enumerate(use.owner.shape) if size > 1}
+        return any(shape[axis] > 1 for shape in shapes for axis in rows)
+
 
 def read_factors(sites: Sequence[Site]) -> tuple[list[Factor], set[int]]:
     """Every factor with its uses, and the scans whose steps depend on earlier latents."""
@@ -105,7 +143,13 @@ def read_factors(sites: Sequence[Site]) -> tuple[list[Factor], set[int]]:
 def _split(coupled: Coupled, reader: Site, sites: Sequence[Site], split: dict[Latent, set[int]]) -> None:
     latent, record = coupled.latent, coupled.latent.site.record
     entries = prod(latent.shape[axis] for axis in split[latent].union(coupled.axes))
-    if entries > MOST_ENTRIES or split[latent].issuperset(coupled.axes):
+    if latent.continuous and entries > MOST_DIMENSIONS:
+        raise ModelError(
+            f"Site {reader.name!r} reads {entries} entries of the continuous latent {record.name!r} at once, and at most "
+            f"{MOST_DIMENSIONS} dimensions can be integrated out. Let each row read only its own latent, or treat it as a "
+            f"parameter with maximize=[{record.name!r}]."
+        )
+    if (entries > MOST_ENTRIES and not latent.continuous) or split[latent].issuperset(coupled.axes):
         raise ModelError(
             f"Site {reader.name!r} reads several rows of {record.name!r} at once, which couples all {entries} of them: "
             f"an exact sum is possible for at most {MOST_ENTRIES}. Let each row read only its own latent (no sums, "
@@ -156,6 +200,8 @@ class _Reader:
             return None if array is None else select(array, box, rank)[(..., *(0,) * rank)]
 
         observed: Any = at(site.value) if isinstance(site.value, Point) else None
+        if site.latent and site.latent.continuous and site.data is not None:
+            observed = pushdown.column(Data(site.filled), box + (None,) * len(site.record.event_shape))
         try:
             args = {name: at(node) for name, node in density.args.items()}
             if density.family:
@@ -280,7 +326,7 @@ class _Reader:
         return bool(time.min() == time.max() >= length - self.depths[state.latent])
 
     def _variable(self, latent: Latent, pins: dict[int, Any]) -> Variable:
-        region = tuple(pins.get(axis, slice(None)) for axis in range(len(latent.shape)))
+        region = tuple(pins.get(axis, slice(None)) for axis in range(len(latent.cells)))
         return self.variables.setdefault((latent, repr(region)), Variable(latent, region))
 
     def _steps(self, latent: Latent, pins: dict[int, int]) -> Variable:

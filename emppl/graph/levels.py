@@ -181,7 +181,7 @@ class _Nesting:
             raise ModelError(
                 f"Sites {child.latent.site.name!r} and {parent.latent.site.name!r} are crossed: a row of each meets "
                 "several rows of the other, which couples them all, so no exact sum is affordable. Nest one inside "
-                "the other, or make one of them a parameter."
+                "the other, or make one of them a parameter (maximize=, if it is continuous)."
             )
 
 

@@ -136,6 +136,7 @@ class Recorder(Messenger):  # type: ignore[misc]
             event_shape=base.event_shape,
             plates=tuple((frame.name, batch_rank + frame.dim) for frame in reversed(msg["cond_indep_stack"])),
             discrete=base.support.is_discrete,
+            domain=distributions.domain_of(base.support),
             observed=msg["is_observed"] or (value is not None and base.support.is_discrete),
             auxiliary=isinstance(base, dist.Unit),
         )

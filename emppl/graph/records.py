@@ -62,6 +62,8 @@ class Record:
     # Name and axis, outermost first.
     plates: tuple[tuple[str, int], ...] = _static(())
     discrete: bool = _static(False)
+    # The kind of support of a continuous site.
+    domain: str = _static("real")
     observed: bool = _static(False)
     # From `numpyro.factor`.
     auxiliary: bool = _static(False)

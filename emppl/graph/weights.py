@@ -91,7 +91,9 @@ def count_observations(roots: Sequence[Level], chains: Collection[int]) -> float
 def _observed(site: Site) -> Any:
     if site.latent is None or site.data is None:
         return site.present
-    return ~np.isnan(site.data) & (True if site.unmasked is None else site.unmasked)
+    return ~np.isnan(site.data).all(tuple(range(len(site.record.shape), site.data.ndim))) & (
+        True if site.unmasked is None else site.unmasked
+    )
 
 
 def _count_steps(factors: Sequence[Factor], chains: Collection[int]) -> float:

@@ -143,7 +143,8 @@ class Race:
     def _is_settled(self) -> bool:
         count = len(self.runs)
         if not self.starts.views.groups:
-            exact = not self.surrogate.updates.numerical or self.surrogate.updates.quadratic
+            updates = self.surrogate.updates
+            exact = not self.surrogate.has_latents and (not updates.numerical or updates.quadratic)
             return count >= (1 if exact else 2) and (self.agreeing == count or count >= FEWEST_STARTS)
         if count < FEWEST_STARTS:
             return False

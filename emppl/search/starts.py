@@ -61,7 +61,11 @@ class Starts:
     def jittered(self, x: Vector, size: float) -> Vector:
         """Numerical parameters can start on a symmetry, such as zero weights, that responsibilities do not break."""
         chosen, x = self.surrogate.numerical, x.copy()
-        if not self.surrogate.updates.quadratic:
+        if self.surrogate.integrates:
+            # Loadings have the data's units, and equal ones are a saddle.
+            scale = np.where(self.surrogate.logarithmic[chosen] | (x[chosen] == 0), 1.0, np.abs(x[chosen]))
+            x[chosen] += max(size, 0.02) / 3 * scale * self.rng.normal(size=len(chosen))
+        elif not self.surrogate.updates.quadratic:
             scale = np.where(
                 self.surrogate.logarithmic[chosen] | (x[chosen] == 0), 1.0, np.minimum(np.abs(x[chosen]), 1.0)
             )

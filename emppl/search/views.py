@@ -16,6 +16,7 @@ from emppl.surrogate.compiling import to_device
 from emppl.surrogate.layout import PADDING
 from emppl.surrogate.parts import Part
 from emppl.surrogate.rows import digests
+from emppl.surrogate.slots import StandIn
 from emppl.surrogate.sweep import Guide
 
 MOST_FEATURES = 512
@@ -104,7 +105,9 @@ class Views:
         groups: dict[Any, Group] = {}
         for number, (part, pick) in enumerate(zip(parts, picks, strict=True)):
             weight = surrogate.parts[number].rows.weight
-            for variable in range(len(part.variables)):
+            for variable, (source, _) in enumerate(part.variables):
+                if isinstance(source, StandIn) or source.latent.integrated or source.latent.truncated:
+                    continue
                 member, key = _member(part, number, variable, part.originals[pick], 1.0 if weight is None else weight)
                 groups.setdefault(key, Group(part.plan.sizes[variable])).members.append(member)
         self.groups = [group for group in groups.values() if group.size > 1]

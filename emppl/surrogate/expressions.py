@@ -20,11 +20,13 @@ class Inputs(NamedTuple):
     constants: Sequence[Any]
     fields: Sequence[Any] = ()
     given: Sequence[Any] = ()
+    # The values of the continuous latents at the nodes of their quadrature.
+    nodes: Any = None
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where one input comes from: a "state" axis, a "constant", a "field", or an array that is "given"."""
+    """Where one input comes from: a "state" axis, a "constant", a "field", the "nodes", or an array that is "given"."""
 
     kind: str
     position: int
@@ -32,6 +34,8 @@ class Source:
     rank: int = 0
     lowest: int = 0
     size: int = 0
+    # For nodes, the state axes along which they vary.
+    places: tuple[int, ...] = ()
 
     def load(self, inputs: Inputs, states: int, axes: int) -> Any:
         """The input with `states` + `axes` leading axes, of length 1 where it is constant."""
@@ -39,6 +43,9 @@ class Source:
             return host.along(np.arange(self.lowest, self.lowest + self.size), self.position, states + axes)
         if self.kind == "given":
             return inputs.given[self.position]
+        if self.kind == "nodes":
+            array = jnp.expand_dims(inputs.nodes, [axis for axis in range(states) if axis not in self.places])
+            return jnp.expand_dims(array, range(array.ndim - 2, states + axes - 1))
         if self.kind == "field":
             array = inputs.fields[self.position]
             array = jnp.moveaxis(array, range(self.rank), range(array.ndim - self.rank, array.ndim))

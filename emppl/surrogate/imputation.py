@@ -17,6 +17,7 @@ from emppl.surrogate.compiling import call, compiled
 from emppl.surrogate.expressions import mapped
 from emppl.surrogate.layout import PADDING
 from emppl.surrogate.posterior import Posterior
+from emppl.surrogate.slots import NodeValues
 
 # Values tried at once in the search for a mode.
 CANDIDATES = 256
@@ -27,12 +28,15 @@ def impute(posterior: Posterior) -> dict[str, Any]:
     sites = [site for site in posterior.surrogate.graph.model.sites if site.data is not None]
     filled = {site: np.array(site.data) for site in sites}
     gappy = [site for site in sites if _gaps(site).any()]
-    marginals = posterior.marginals() if any(site.latent for site in gappy) else {}
+    marginals = posterior.marginals() if any(site.latent and site.record.discrete for site in gappy) else {}
+    moments = posterior.moments() if any(site.latent and not site.record.discrete for site in gappy) else {}
     pieces = _pieces(posterior, {site for site in gappy if not site.latent})
     for site in gappy:
         gaps = _gaps(site)
         filled[site] = np.array(np.broadcast_to(filled[site], site.record.shape + site.record.event_shape))
-        if site.latent:
+        if site.name in moments:
+            values = moments[site.name].mean[gaps]
+        elif site.latent:
             values = (site.latent.lowest + marginals[site.name].argmax(-1))[gaps]
         else:
             counted = site.record.discrete and not site.record.event_shape
@@ -42,19 +46,16 @@ def impute(posterior: Posterior) -> dict[str, Any]:
 
 
 def _gaps(site: Site) -> Any:
-    gaps = np.isnan(site.data).any(tuple(range(len(site.record.shape), site.data.ndim)))
-    return np.broadcast_to(gaps if site.unmasked is None else gaps & site.unmasked, site.record.shape)
+    return np.broadcast_to(site.gaps.any(tuple(range(len(site.record.shape), site.data.ndim))), site.record.shape)
 
 
 class _Piece:
     """The missing cells of one factor, with the joint posterior of the latents that each reads."""
 
-    def __init__(self, builder: TermBuilder, joint: Any, values: list[Any]) -> None:
+    def __init__(self, builder: TermBuilder, joint: Any, nodes: Any, values: list[Any]) -> None:
         factor, placement, self.values = builder.factor, builder.placement, values
         self.factor, rank = factor, len(factor.box)
-        self.states = sorted(
-            (s for s in factor.states if any(s in n.sources for n in self._nodes.values())), key=builder.slot
-        )
+        self.states = builder.states_of([*self._nodes.values()])
         laid = np.broadcast_to(placement.cells(), (len(joint), *placement.extent))
         where = np.nonzero((laid != PADDING) & _gaps(factor.site)[factor.box].ravel()[laid]) if rank else ()
         where = where if rank else tuple(np.zeros(1, int) for _ in laid.shape)
@@ -64,6 +65,13 @@ class _Piece:
         states = len(self.states)
         weights = np.moveaxis(joint, range(1, 1 + states), range(-states, 0))[where[: 1 + placement.depth]]
         self.weights = np.moveaxis(weights / weights.sum(tuple(range(1, 1 + states)), keepdims=True), 0, -1)
+        self.continuous = {}
+        for leaf in {leaf for node in self._nodes.values() for leaf in node.sources if isinstance(leaf, NodeValues)}:
+            own = np.moveaxis(nodes, range(1, 2 + len(leaf.states)), [-1, *range(-1 - len(leaf.states), -1)])
+            own = np.moveaxis(own[where[: own.ndim - 1 - len(leaf.states)]], 0, -2)[..., None, :]
+            self.continuous[leaf] = np.expand_dims(
+                own, [a for a, state in enumerate(self.states) if state not in leaf.states]
+            )
 
     @property
     def _nodes(self) -> dict[str, Any]:
@@ -73,10 +81,11 @@ class _Piece:
         """The posterior mean of a function of the arguments: (cells, candidates, events...)."""
         factor, nodes, constants, rank = self.factor, self._nodes, Constants(), len(self.states) + 2
         columns = columns_of(nodes.values())
-        program = Program.of([*nodes.values()], [*self.states, *columns], constants)
+        program = Program.of([*nodes.values()], [*self.states, *self.continuous, *columns], constants)
         inputs = [
             host.along(s.latent.lowest + np.arange(s.latent.size), axis, rank) for axis, s in enumerate(self.states)
         ]
+        inputs += self.continuous.values()
         for column in columns:
             array = np.broadcast_to(column.array, factor.shape + column.shape)[self.cells].reshape(
                 len(self.flat), 1, *column.shape
@@ -107,7 +116,10 @@ def _pieces(posterior: Posterior, sites: set[Site]) -> dict[Site, list[_Piece]]:
         for builder, blocks in zip(part.builders, detail.posteriors, strict=True):
             factor = builder.factor
             if factor.site in sites and _gaps(factor.site)[factor.box].any():
-                pieces[factor.site].append(_Piece(builder, part.by_unit(blocks), surrogate.space.values(posterior.x)))
+                nodes = detail.nodes and part.by_unit(detail.nodes[0])
+                pieces[factor.site].append(
+                    _Piece(builder, part.by_unit(blocks), nodes, surrogate.space.values(posterior.x))
+                )
     return {site: [piece for piece in own if piece.flat.size] for site, own in pieces.items()}
 
 

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from emppl.errors import DataError
+from emppl.errors import DataError, ModelError
 from emppl.families.base import POSSIBLE
 from emppl.graph import checks
 from emppl.graph.cells import columns_of
-from emppl.graph.factors import Variable
 from emppl.graph.sites import Latent
 from emppl.protocol import Vector
+from emppl.surrogate import readout
 from emppl.surrogate.compiling import call, compiled
 from emppl.surrogate.derived import ModelSurrogate
 from emppl.surrogate.expressions import Inputs
 from emppl.surrogate.layout import PADDING
 from emppl.surrogate.passes import Runner
-from emppl.surrogate.sweep import Detail, Guide
+from emppl.surrogate.sweep import Detail, Guide, place_nodes
 
 
 class Posterior:
@@ -44,18 +44,35 @@ class Posterior:
         return np.where(joined < POSSIBLE, -np.inf, joined)
 
     def marginals(self) -> dict[str, Any]:
-        """Each latent's probabilities, with its states on a last axis."""
-        weights = self._by_site(self.checked(self.details()))
+        """Each discrete latent's probabilities, with its states on a last axis."""
+        weights = self._weights(self.checked(self.details()))
         with np.errstate(invalid="ignore"):
             return {latent.site.name: _normalized(weight, latent) for latent, weight in weights.items()}
 
+    def moments(self) -> dict[str, readout.Moments]:
+        """The mean and standard deviation of each continuous latent, and of each site whose gaps are integrated out."""
+        return self._moments(self.checked(self.details("sum"))) if self.surrogate.integrates else {}
+
     def decode(self) -> dict[str, Any]:
-        """The jointly most probable latents."""
+        """The jointly most probable discrete latents, with continuous ones integrated out."""
+        for part in self.surrogate.parts:
+            for tier in part.plan.root.descend():
+                below = [
+                    variable for child in tier.children for lower in child.descend() for variable in lower.variables
+                ]
+                if below and (above := part.plan.integrated.intersection(tier.variables)):
+                    raise ModelError(
+                        f"The cells of {part.plan.names[below[0]]!r} share the continuous latent {part.plan.names[min(above)]!r}, "
+                        "so their joint mode cannot be found exactly. Take the argmax of marginals() instead."
+                    )
         return self._states(self.checked(self.details("max")))
 
     def draws(self, count: int, rng: np.random.Generator) -> dict[str, Any]:
         """Joint draws of the latents, on a first axis."""
-        each = [self._states(self.checked(self.details("draw", rng))) for _ in range(count)]
+        each = []
+        for _ in range(count):
+            details = self.checked(self.details("draw", rng))
+            each.append(self._states(details) | {name: own.mean for name, own in self._moments(details).items()})
         return {name: np.stack([draw[name] for draw in each]) for name in each[0]}
 
     def checked(self, details: list[Detail]) -> list[Detail]:
@@ -80,19 +97,21 @@ class Posterior:
                     )
 
     def _states(self, details: Sequence[Detail]) -> dict[str, Any]:
-        return {latent.site.name: latent.lowest + marks.argmax(-1) for latent, marks in self._by_site(details).items()}
+        return {latent.site.name: latent.lowest + marks.argmax(-1) for latent, marks in self._weights(details).items()}
 
-    def _by_site(self, details: Sequence[Detail]) -> dict[Latent, Any]:
-        found: dict[Variable, Any] = {}
-        for part, detail in zip(self.surrogate.parts, details, strict=True):
-            for (variable, rows), blocks in zip(part.variables, detail.posteriors, strict=True):
-                laid, real = np.moveaxis(part.by_unit(blocks), 1, -1), rows != PADDING
-                found.setdefault(variable, np.zeros((variable.count, variable.latent.size)))[rows[real]] = laid[real]
-        sites = [site.latent for site in self.surrogate.graph.model.sites if site.latent]
-        results = {latent: np.zeros((*latent.shape, latent.size)) for latent in sites}
-        for variable, values in found.items():
-            results[variable.latent][variable.region] = values.reshape(*variable.shape, -1)
-        return results
+    def _weights(self, details: Sequence[Detail]) -> dict[Latent, Any]:
+        weights = readout.state_weights(self.surrogate.graph.model, self.surrogate.parts, details)
+        return {latent: own for latent, own in weights.items() if not latent.integrated}
+
+    def _moments(self, details: Sequence[Detail]) -> dict[str, readout.Moments]:
+        surrogate = self.surrogate
+        if not surrogate.integrates:
+            return {}
+        free = {
+            block.free: value
+            for block, value in zip(surrogate.space.blocks, surrogate.space.values(self.x), strict=True)
+        }
+        return readout.moments(surrogate.graph.model, surrogate.parts, details, free)
 
     def _locate(self, runner: Runner, position: int) -> str:
         """The site and row that no state explains, or else the unit whose cells rule each other out."""
@@ -121,8 +140,10 @@ class Posterior:
 
         def tables(values: Any, fields: Any, constants: Any) -> list[Any]:
             inputs = [Inputs(values, own, fields) for own in constants]
-            terms = zip(part.plan.terms, inputs, strict=True)
-            return [term.table(term.prepare(own, own, direct=True), own) for term, own in terms]
+            prepared = [term.prepare(own, own, direct=True) for term, own in zip(part.plan.terms, inputs, strict=True)]
+            nodes = place_nodes(part.plan, prepared, inputs, 1)
+            terms = zip(part.plan.terms, prepared, inputs, strict=True)
+            return [term.table(ready, own._replace(nodes=nodes and nodes.values)) for term, ready, own in terms]
 
         for term, table in zip(
             part.plan.terms,

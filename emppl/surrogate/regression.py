@@ -1,7 +1,6 @@
 """A Gaussian whose mean is affine in the covariates. Weighted Gram matrices are then sufficient statistics."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from emppl.families import Family, Statistics
 from emppl.families.base import EPS
 from emppl.families.multivariate_normal import MultivariateNormal
 from emppl.families.normal import Normal
-from emppl.surrogate.expressions import Expression, Inputs, Source, contract, mapped
+from emppl.surrogate.expressions import Expression, Inputs, contract, mapped
 from emppl.surrogate.terms import Term
 
 
@@ -28,7 +27,7 @@ class Regression(Term):
     value: Expression
     # Its "given" sources stand for the covariates.
     mean: Expression
-    covariates: tuple[Source, ...]
+    covariates: tuple[Expression, ...]
     covariate_means: int
 
     has_coefficients = True
@@ -48,23 +47,17 @@ class Regression(Term):
 
     @property
     def _n_covariates(self) -> int:
-        return sum(
-            prod(shape)
-            for source, shape in zip(self.mean.sources, self.mean.source_shapes, strict=True)
-            if source.kind == "given"
-        )
+        return sum(covariate.shape[0] for covariate in self.covariates)
 
     def pooled(self, inputs: Inputs) -> dict[str, Any]:
         """With the intercept and slopes of each outcome as "loc"."""
         sources, origin = self.mean.sources, inputs.constants[self.covariate_means]
-        shapes = [
-            shape for source, shape in zip(sources, self.mean.source_shapes, strict=True) if source.kind == "given"
-        ]
+        ends = np.cumsum([covariate.shape[0] for covariate in self.covariates])
         states, axes = len(self.scope), len(self.pools)
 
         def coefficients(*others: Any) -> Any:
             def mean(covariates: Any) -> Any:
-                given, rest = jnp.split(covariates, np.cumsum([prod(shape) for shape in shapes])[:-1]), iter(others)
+                given, rest = jnp.split(covariates, ends[:-1]), iter(others)
                 values = [given[source.position] if source.kind == "given" else next(rest) for source in sources]
                 return self.mean.one(inputs, *values).reshape(-1)
 
@@ -108,7 +101,6 @@ class Regression(Term):
         return prepared.coefficients
 
     def statistics(self, inputs: Inputs, totals: Any, reference: Any) -> tuple[dict[str, Any], Statistics]:
-        assert self.resolution is not None
         design, cross, residual = totals
         args, family = self.pooled(inputs), self.member
         shift = args["loc"] - reference
@@ -118,19 +110,19 @@ class Regression(Term):
         first = jnp.zeros(scatter.shape[:-1])
         centre = first if family.value_rank else first[..., 0]
         count = jnp.broadcast_to(design[..., 0, 0], scatter.shape[:-2])
-        resolution = self.resolution.load(inputs, len(self.scope), len(self.pools))
-        return args | {"loc": centre}, Statistics(count, jnp.concatenate([first, second], -1), centre, resolution)
+        return args | {"loc": centre}, Statistics(
+            count, jnp.concatenate([first, second], -1), centre, self.least_spread(inputs)
+        )
 
     def _design(self, inputs: Inputs) -> Any:
         """Ones and the centred covariates, on an axis after those of the scope."""
-        parts = [inputs.fields[source.position] for source in self.covariates]
-        parts = [
-            part.reshape(-1, *part.shape[source.rank :]) for part, source in zip(parts, self.covariates, strict=True)
-        ]
-        cells = jnp.broadcast_shapes(*(part.shape[1:] for part in parts))
-        design = jnp.concatenate([jnp.broadcast_to(part, (len(part), *cells)) for part in parts])
-        design = design - inputs.constants[self.covariate_means].reshape(-1, *(1,) * len(cells))
-        return jnp.concatenate([jnp.ones((1, *cells)), design])[(None,) * len(self.scope)]
+        states = len(self.scope)
+        parts = [covariate(inputs, states, len(self.extent) + 1) for covariate in self.covariates]
+        cells = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        parts = [jnp.broadcast_to(part, cells + part.shape[-1:]) for part in (jnp.ones(1), *parts)]
+        means = jnp.concatenate([jnp.zeros(1), inputs.constants[self.covariate_means]])
+        design = jnp.concatenate([jnp.moveaxis(part, -1, states) for part in parts], states)
+        return design - means.reshape(-1, *(1,) * (len(cells) - states))
 
     def _residuals(self, prepared: _Fitted, inputs: Inputs) -> Any:
         """With the outcomes on an axis after those of the scope."""

@@ -15,6 +15,7 @@ from emppl.surrogate.compiling import compiled
 from emppl.surrogate.elimination import Elimination
 from emppl.surrogate.expressions import Inputs
 from emppl.surrogate.parts import Plan
+from emppl.surrogate.quadrature import Nodes
 from emppl.surrogate.space import Coordinates
 from emppl.surrogate.tables import Draw, Max, Sum, Table, tempered
 from emppl.surrogate.terms import Term
@@ -33,6 +34,8 @@ class Detail(NamedTuple):
 
     log_likelihood: Any
     posteriors: Sequence[Any]
+    # The values of a quadrature's nodes, with their dimension first, and their posterior weights.
+    nodes: Any = None
 
 
 class Sweep(NamedTuple):
@@ -48,8 +51,8 @@ class Sweep(NamedTuple):
 def compiled_sweep(coordinates: Coordinates, plan: Plan, care: int, mode: str) -> Callable[..., Sweep]:
     """The pass for a part.
 
-    The `mode` "totals" gives statistics alone and "guided" adds detail. "max" and "draw" give detail alone, for the
-    posterior's mode and a draw from it; "terms" gives each term's joint posterior.
+    The `mode` "totals" gives statistics alone and "guided" adds detail. "sum", "max" and "draw" give detail
+    alone, for the posterior, its mode and a draw from it; "terms" gives each term's joint posterior.
     """
 
     def sweep(points: Any, span: Any, data: Any, guide: Guide | None) -> Sweep:
@@ -103,11 +106,16 @@ def _loop(block: Callable[[Any], Any], count: int, span: Any) -> Any:
 def _block(
     plan: Plan, prepared: Any, inputs: Sequence[Inputs], weight: Any, guide: Guide | None, care: int, mode: str
 ) -> Any:
+    key = guide.key if guide else None
+    algebra = Max(plan.sizes, plan.integrated) if mode == "max" else Sum(plan.sizes)
+    if mode == "draw":
+        algebra, key = Draw(plan.sizes, jax.random.fold_in(key, 0)), jax.random.fold_in(key, 1)  # type: ignore[arg-type]
+    nodes = place_nodes(plan, prepared, inputs, len(weight), key)
+    inputs = [given._replace(nodes=nodes and nodes.values) for given in inputs]
     terms = list(zip(plan.terms, prepared, inputs, strict=True))
-    arrays = [term.table(own, given) for term, own, given in terms]
+    arrays = [term.table(own, given) for term, own, given in terms], nodes and nodes.correction
     if mode == "guided" and guide:
-        arrays = [tempered(array, guide.temperature) for array in arrays]
-    algebra = Draw(plan.sizes, guide.key) if mode == "draw" and guide else (Max if mode == "max" else Sum)(plan.sizes)
+        arrays = jax.tree.map(lambda array: tempered(array, guide.temperature), arrays)
     tilts: Any = None
     if mode == "terms":
         tilts = [jnp.zeros((*algebra.shape(_scope(t)), *t.extent[: t.depth], len(weight))) for t in plan.terms]
@@ -115,31 +123,45 @@ def _block(
         tilts = [jnp.zeros((plan.sizes[v], *widths, len(weight))) for v, widths in plan.widths.items()]
         tilts = list(guide.tilts) if guide and guide.tilts else tilts
 
-    def total(arrays: Sequence[Any], tilts: Any) -> Any:
-        tables = [_finished(term, array, given) for (term, _, given), array in zip(terms, arrays, strict=True)]
+    def total(arrays: Any, tilts: Any) -> Any:
+        tables = [_finished(term, array, given) for (term, _, given), array in zip(terms, arrays[0], strict=True)]
         if mode == "terms":
             tables = [
                 algebra.join([table, Table(_scope(t), tilt)])
                 for table, t, tilt in zip(tables, plan.terms, tilts, strict=True)
             ]
         unary = _unary(plan, inputs[0].fields, None if mode == "terms" else tilts)
-        return jnp.broadcast_to(
-            Elimination(algebra, plan.names, tables, unary, inputs[0].fields, care).total(plan.root), weight.shape
-        )
+        if nodes and plan.quadrature:
+            variable, weights = plan.quadrature.variable, Table(plan.quadrature.scope, nodes.standard + arrays[1])
+            unary[variable] = algebra.join([weights, unary[variable]]) if variable in unary else weights
+        rows = Elimination(algebra, plan.names, tables, unary, inputs[0].fields, care).total(plan.root)
+        return jnp.broadcast_to(rows, weight.shape)
 
     rows, pull = jax.vjp(total, arrays, tilts)
     gathers = mode in ("totals", "guided")
-    posteriors, marginals = pull(weight if gathers else jnp.ones_like(weight))
+    (posteriors, joint), marginals = pull(weight if gathers else jnp.ones_like(weight))
     log_likelihood = jnp.where(weight > 0, weight * rows, 0.0).sum()
     if any(tier.links for tier in plan.root.descend()):
-        # A chain that was not exact says so through its gradient.
-        log_likelihood += 0 * sum(posterior.sum() for posterior in posteriors if posterior.size <= 2**16)
-    totals = (
-        [term.totals(own, given, p) for (term, own, given), p in zip(terms, posteriors, strict=True)]
-        if gathers
-        else None
-    )
-    return (log_likelihood, totals), None if mode == "totals" else Detail(rows, marginals)
+        # A chain that was not exact says so through the gradient of its transitions.
+        lagged = [p for p, term in zip(posteriors, plan.terms, strict=True) if any(lag for _, lag in term.scope)]
+        log_likelihood += 0 * sum(posterior.sum() for posterior in lagged)
+    if gathers:
+        totals = [term.totals(own, given, p) for (term, own, given), p in zip(terms, posteriors, strict=True)]
+        return (log_likelihood, totals), Detail(rows, marginals) if mode == "guided" else None
+    return (log_likelihood, None), Detail(rows, marginals, nodes and (jnp.moveaxis(nodes.values, -1, 0), joint))
+
+
+def place_nodes(plan: Plan, prepared: Any, inputs: Sequence[Inputs], rows: int, key: Any = None) -> Nodes | None:
+    """The nodes of the plan's quadrature for one block, if it has one."""
+    quadrature = plan.quadrature
+    if quadrature is None:
+        return None
+
+    def tables(values: Any) -> list[Table]:
+        each = [(plan.terms[n], prepared[n], inputs[n]._replace(nodes=values)) for n in quadrature.terms]
+        return [_finished(term, term.table(own, given), given) for term, own, given in each]
+
+    return quadrature.place(Sum(plan.sizes), tables, inputs[0].fields, rows, key)
 
 
 def _scope(term: Term) -> tuple[tuple[int, int], ...]:
@@ -166,7 +188,8 @@ def _unary(plan: Plan, fields: Sequence[Any], tilts: Sequence[Any] | None) -> di
         array = None if tilts is None else tilts[variable]
         if position is not None:
             known = fields[position]
-            allowed = (known < 0) | (known == host.along(np.arange(plan.sizes[variable]), 0, known.ndim + 1))
+            states = host.along(np.arange(plan.sizes[variable]), 0, known.ndim + 1)
+            allowed = (known == -1) | (known == states) | (states < -1 - known)
             array = jnp.where(allowed, 0.0 if array is None else array, IMPOSSIBLE)
         if array is not None:
             tables[variable] = Table(((variable, 0),), array)

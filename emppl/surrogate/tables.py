@@ -4,7 +4,7 @@ Gradients do the backward pass. That of the sum is the posterior. Maximizing and
 one chosen state, so that it marks the jointly best or a jointly drawn assignment.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from math import prod
@@ -78,6 +78,9 @@ class Sum:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = sizes
 
+    # Variables that are removed before any others.
+    first: Collection[int] = ()
+
     def shape(self, scope: Iterable[Slot]) -> tuple[int, ...]:
         return tuple(self.sizes[variable] for variable, _ in scope)
 
@@ -113,7 +116,7 @@ class Sum:
             for table in tables:
                 for slot in pending.intersection(table.scope):
                     neighbours[slot].update(table.scope)
-            slot = min(pending, key=lambda slot: (prod(self.shape(neighbours[slot])), slot))
+            slot = min(pending, key=lambda slot: (slot[0] not in self.first, prod(self.shape(neighbours[slot])), slot))
             joint = self.join([table for table in tables if slot in table.scope])
             tables = [*(table for table in tables if slot not in table.scope), self.remove(joint, slot)]
             pending.remove(slot)
@@ -125,7 +128,14 @@ def _entry(array: Any, choice: Any, axis: int) -> Any:
 
 
 class Max(Sum):
-    """Removes variables by keeping their best state."""
+    """Removes variables by keeping their best state, once those that stand for integrals are summed out."""
+
+    def __init__(self, sizes: Sequence[int], integrated: Collection[int]) -> None:
+        super().__init__(sizes)
+        self.first = integrated
+
+    def remove(self, table: Table, slot: Slot) -> Table:
+        return Sum(self.sizes).remove(table, slot) if slot[0] in self.first else super().remove(table, slot)
 
     def reduce(self, array: Any, axis: int) -> Any:
         return _entry(array, array.argmax(axis), axis)

@@ -119,11 +119,15 @@ class Term:
         spreads = self.family.ranks.keys() - {"loc", *self.family.known}
         return self.family.variances(args) if spreads <= args.keys() and any(reads[name] for name in spreads) else None
 
+    def least_spread(self, inputs: Inputs) -> Any:
+        """What float64 can tell from no spread. A latent's spread may shrink to 0 without harm."""
+        return 0.0 if self.resolution is None else self.resolution.load(inputs, len(self.scope), len(self.pools))
+
     def collapsed(self, inputs: Inputs) -> Any:
         """The pools whose spread has shrunk to float64's resolution, if it is estimated."""
         if self.resolution is None or self.variances(inputs) is None:
             return None
-        args, resolution = self.pooled(inputs), self.resolution.load(inputs, len(self.scope), len(self.pools))
+        args, resolution = self.pooled(inputs), self.least_spread(inputs)
         if self.family is None:
             return args["scale"] < 1e3 * resolution
         located = "loc" in args and not self.has_coefficients
@@ -227,13 +231,14 @@ class Moments(Term):
     """An exponential family whose arguments do not vary along the rows of a pool."""
 
     data: tuple[tuple[str, Expression], ...]
-    shared_centre: Source
+    # None where the value is no plain observation.
+    shared_centre: Source | None
 
     def prepare(self, anchor: Inputs, trial: Inputs, *, direct: bool) -> _Natural:
         family, args, shape = self.member, self.pooled(anchor), self.sizes + self.pools
         direct = (direct and family.centred) or not family.tabulated or self.code is not None
-        if direct:
-            centre = _leading(family.centre(args), len(shape))
+        if direct or self.shared_centre is None:
+            centre, direct = _leading(family.centre(args), len(shape)), True
         else:
             centre = self.shared_centre.load(anchor, len(self.scope), len(self.pools))
         constant, eta = family.natural(args, centre)
@@ -244,7 +249,7 @@ class Moments(Term):
         if prepared.args is None or self.code is not None and self.member.tabulated:
             return self._linear(prepared, inputs)
         args = jax.tree.map(lambda array: self.spread(array, inputs), prepared.args) | self._data(inputs)
-        return self.add_up(mapped(self.member.log_kernel, len(self.sizes + self.extent) + 1, args), inputs)
+        return self.add_up(mapped(self.log_density, len(self.sizes + self.extent) + 1, args), inputs)
 
     def totals(self, prepared: _Natural, inputs: Inputs, posterior: Any) -> Any:
         def linear(constant: Any, eta: Any) -> Any:
@@ -257,9 +262,7 @@ class Moments(Term):
         return jnp.broadcast_to(prepared.centre, shape + prepared.centre.shape[len(shape) :])
 
     def statistics(self, inputs: Inputs, totals: Any, reference: Any) -> tuple[dict[str, Any], Statistics]:
-        assert self.resolution is not None
-        resolution = self.resolution.load(inputs, len(self.scope), len(self.pools))
-        return self.pooled(inputs), Statistics(*totals, reference, resolution)
+        return self.pooled(inputs), Statistics(*totals, reference, self.least_spread(inputs))
 
     def trusted(self, prepared: _Natural, totals: Any) -> Any:
         if prepared.args is not None or not self.member.centred:
@@ -273,7 +276,7 @@ class Moments(Term):
     @property
     def work(self) -> int:
         size = prod(dict(self.data)["value"].shape)
-        if self.code is None and self.member.tabulated:
+        if self.code is None and self.member.tabulated and self.checked:
             return prod(self.extent) * size * (size + 3) // 2
         return super().work * size**2
 

@@ -1,0 +1,251 @@
+"""Replacing the markers of a trace by what they stand for: parameters, latents and cleaned data."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to, constraints
+
+from emppl.errors import DataError, ModelError
+from emppl.families.multivariate_normal import IncompleteNormal, MultivariateNormal
+from emppl.graph import host, observations
+from emppl.graph.integration import Treatment
+from emppl.graph.nodes import Data, Free, Leaf, Marker, Node, Rewriter, Shape, apply, reshaped
+from emppl.graph.records import Declaration, Density, Record, label
+from emppl.graph.sites import Block, Continuous, Gappy, Latent, Model, Parameter, Point, Site
+from emppl.graph.tracing import Trace
+
+_CONSTRAINTS = {"positive": constraints.positive, "unit": constraints.unit_interval, "simplex": constraints.simplex}
+
+
+def resolve(traced: Trace, treatment: Treatment) -> Model:
+    """Settle every site's value, and check the data."""
+    return _Resolver(traced, treatment).model()
+
+
+class _Resolver:
+    """Replaces markers by what they stand for, site by site in the model's own order."""
+
+    def __init__(self, traced: Trace, treatment: Treatment) -> None:
+        self.traced, self.treatment = traced, treatment
+        self.meanings: dict[str, Callable[[], Node]] = {}
+        self.resolve = Rewriter(self._meaning)
+        self.sites = [Site(record, _role(record, treatment)) for record in traced.records]
+        self.declarations = sorted(
+            traced.declarations
+            + [
+                replace(r.declaration, name=r.name)
+                for r in traced.records
+                if r.declaration and r.name not in treatment.latents
+            ],
+            key=lambda declaration: declaration.number,
+        )
+
+    def model(self) -> Model:
+        blocks = [self._declare(position, d) for position, d in enumerate(self.declarations)]
+        for site in self.sites:
+            self._settle(site)
+        finished = [finish() for finish in blocks]
+        structures = {d.name: self.traced.structures.get(d.name, jax.tree.structure(0)) for d in self.declarations}
+        parameters = [
+            Parameter(name, structure, tuple(i for i, block in enumerate(finished) if block.name == name))
+            for name, structure in structures.items()
+        ]
+        if not any(site.role == "observed" for site in self.sites):
+            raise ModelError("The model has no observed site. Pass the data to numpyro.sample with obs=.")
+        deterministic = jax.tree.map(self.resolve, self.traced.deterministic)
+        return Model(self.sites, finished, parameters, deterministic, self.traced.arguments, self.treatment)
+
+    def _meaning(self, marker: Marker) -> Node:
+        node = self.meanings[marker.label]()
+        if node.dtype != marker.dtype:
+            node = apply(lambda array: array.astype(marker.dtype), node)
+        if np.prod(node.shape) < np.prod(marker.shape):
+            return apply(lambda array: jnp.broadcast_to(array, marker.shape), node)
+        return reshaped(node, marker.shape)
+
+    def _declare(self, position: int, d: Declaration) -> Callable[[], Block]:
+        """Give the parameter its meaning now; its bounds and its prior's mean may read sites that come later."""
+        free = Free(position, d.raw_shape)
+        given = Leaf(d.forward.shape, free.dtype) if d.forward else None
+        self.meanings[label("raw", d.number)] = lambda: free
+        self.meanings[label("given", d.number)] = lambda: given  # type: ignore[assignment,return-value]
+        value = self.meanings[label("value", d.number)] = lambda: self.resolve(d.forward) if d.forward else free
+
+        def finish() -> Block:
+            declared = self.resolve(d.declared)
+            known = np.full((), np.nan) if declared.sources else host.evaluate(declared)
+            inverse, log_jacobian = jax.tree.map(self.resolve, (d.inverse, d.log_jacobian))
+            log_jacobian = log_jacobian and apply(jnp.sum, log_jacobian)
+            known = np.broadcast_to(known, value().shape)
+            return Block(d.name, d.domain, free, value(), known, given, inverse, log_jacobian)
+
+        return finish
+
+    def _settle(self, site: Site) -> None:
+        record = site.record
+        for mask in map(self.resolve, record.masks):
+            if mask.sources:
+                site.gates += (mask,)
+            else:
+                site.unmasked = observations.both(site.unmasked, host.evaluate(mask).astype(bool, copy=False))
+        site.present = site.unmasked
+        if record.scale is not None:
+            site.weight = observations.weights(site.name, self._known(record.scale, site, "weights"), site.unmasked)
+        seen, extra = None, []
+        if record.auxiliary:
+            site.value = Data(np.zeros((1,) * len(record.shape)))
+        elif record.value is not None:
+            seen = self._observe(site)
+        elif record.discrete:
+            site.value = site.latent = self._latent(site)
+            self.meanings[label("value", record.number)] = lambda: site.value
+        elif site.role == "latent":
+            extra = self._integrate(site)
+        else:
+            site.value = self.resolve(Marker(label("value", record.number), Leaf(_whole(record), np.dtype(float))))
+        site.densities = (
+            *jax.tree.map(self.resolve, record.densities),
+            *(Density({"log_prob": node}) for node in extra),
+        )
+        if seen is not None:
+            site.densities = tuple(_incomplete(site, density, seen) for density in site.densities)
+
+    def _observe(self, site: Site) -> Any:
+        """Clean a site's data. Returns which coordinates were seen, if some events are partly missing."""
+        record, value = site.record, self.resolve(site.record.value)
+        returned = label("value", record.number)
+        self.meanings[returned] = self.meanings[label("point", record.number)] = lambda: site.value
+        if value.sources:
+            site.value = value
+            return None
+        data = host.full(value)
+        if record.withheld is not None:
+            withheld = self._known(record.withheld, site, "obs_mask")
+            data = np.where(withheld.reshape(withheld.shape + (1,) * len(record.event_shape)), np.nan, data)
+        bounds = jax.tree.map(self.resolve, record.bounds)
+        limits = None if bounds is None or bounds[0].sources or bounds[1].sources else [*map(host.evaluate, bounds)]
+        site.limits = limits and (int(np.nanmin(limits[0])), int(np.nanmax(limits[1])))  # type: ignore[assignment]
+        clean = observations.clean(record, data, site.unmasked, limits)
+        site.data, site.filled, site.present = data, clean.filled, clean.present
+        site.value = Point(Data(clean.filled, clean.filled.shape))
+        if clean.gaps is None:
+            self.meanings[returned] = lambda: value
+        elif site.name in self.treatment.gaps or (
+            returned in self._read_markers and limits and data.shape == record.shape
+        ):
+            site.value = site.latent = self._latent(site) if record.discrete else self._with_gaps(site)
+            site.present = site.unmasked
+            return None
+        else:
+            gappy = Gappy(site, clean.filled, clean.gaps, clean.filled.shape)
+            self.meanings[returned] = lambda: gappy
+        return clean.seen
+
+    @cached_property
+    def _read_markers(self) -> set[str]:
+        nodes = jax.tree.leaves([(r.densities, r.masks, r.value, r.bounds) for r in self.traced.records])
+        return {source.label for node in nodes for source in node.sources}
+
+    def _latent(self, site: Site) -> Latent:
+        record = site.record
+        if record.event_shape or (site.data is not None and site.data.shape != record.shape):
+            raise ModelError(
+                f"Site {site.name!r} has unknown vector-valued counts, which emppl cannot enumerate. "
+                "Write them as separate scalar sites, or observe them."
+            )
+        bounds = jax.tree.map(self.resolve, record.bounds)
+        if bounds is None or bounds[0].sources or bounds[1].sources:
+            latent = Latent(site, 0, self.treatment.truncation(site.name, self._largest_count))
+            latent.truncated = True
+            return latent
+        lower, upper = map(host.evaluate, bounds)
+        return Latent(site, int(np.nanmin(lower)), int(np.nanmax(upper) - np.nanmin(lower)) + 1)
+
+    @cached_property
+    def _largest_count(self) -> int:
+        values = [r.value for r in self.traced.records if r.discrete and r.value is not None and not r.value.sources]
+        return max((int(np.nan_to_num(host.evaluate(value), posinf=0).max()) for value in values), default=0)
+
+    def _with_gaps(self, site: Site) -> Continuous:
+        record = site.record
+        if (
+            record.scan is not None
+            or record.domain not in ("real", "positive", "unit")
+            or site.data.shape != _whole(record)
+        ):
+            cause = (
+                "sits in a scan, where it would make a continuous chain"
+                if record.scan is not None
+                else "has a support that emppl cannot integrate over"
+            )
+            raise ModelError(
+                f"Other sites read missing values of {site.name!r}, which {cause}. Drop those rows, or mask the sites that read them."
+            )
+        return Continuous(site, _whole(record), self.treatment.refinement)
+
+    def _integrate(self, site: Site) -> list[Node]:
+        """Give a continuous latent its value. Returns what its density gains by the change of variable."""
+        record, d = site.record, site.record.declaration
+        assert d is not None
+        if record.scan is not None or d.domain in ("cholesky", "covariance"):
+            cause = (
+                "sits in a scan, and a continuous chain has too many dimensions"
+                if record.scan is not None
+                else "is a matrix"
+            )
+            raise ModelError(
+                f"Site {site.name!r} is a continuous latent that cannot be integrated out (integrate=): it {cause}. "
+                f"Use a discrete state on a grid of values, or treat it as a parameter with maximize=[{site.name!r}]."
+            )
+        # With no reader in a masked cell, the latent integrates to 1 there.
+        site.present = None
+        self.meanings[label("value", record.number)] = lambda: site.value
+        if (grid := self.treatment.grids.get(site.name)) is not None:
+            site.latent = Latent(site, 0, len(grid))
+            site.latent.integrated = True
+            site.value = apply(lambda nodes, state: nodes[state], Data(grid), site.latent)
+            return [Data(np.full((1,) * len(record.shape), np.log(grid[1] - grid[0])))]
+        if d.forward is not None:
+            site.latent = raw = Continuous(site, d.raw_shape, self.treatment.refinement)
+            self.meanings[label("raw", d.number)] = lambda: raw
+            site.value = self.resolve(d.forward)
+            return [apply(lambda each: jnp.broadcast_to(each, record.shape), self.resolve(d.log_jacobian))]
+        if d.domain == "real":
+            site.value = site.latent = Continuous(site, d.raw_shape, self.treatment.refinement)
+            return []
+        chart, events = biject_to(_CONSTRAINTS[d.domain]), len(record.event_shape)
+        site.latent = Continuous(site, tuple(chart.inverse_shape(d.raw_shape)), self.treatment.refinement)
+        site.value = apply(chart, site.latent)
+        summed = tuple(range(chart.domain.event_dim - events, 0))
+        return [apply(lambda raw: chart.log_abs_det_jacobian(raw, chart(raw)).sum(summed), site.latent)]
+
+    def _known(self, node: Node, site: Site, what: str) -> Any:
+        resolved = self.resolve(node)
+        if resolved.sources:
+            raise ModelError(f"Site {site.name!r}: its {what} must come from the data alone, not from other sites.")
+        return host.evaluate(resolved)
+
+
+def _role(record: Record, treatment: Treatment) -> str:
+    return (
+        "observed" if record.observed else "latent" if record.discrete or record.name in treatment.latents else "prior"
+    )
+
+
+def _whole(record: Record) -> Shape:
+    return record.shape + record.event_shape
+
+
+def _incomplete(site: Site, density: Density, seen: Any) -> Density:
+    if not isinstance(density.family, MultivariateNormal):
+        row = observations.first_row(site.record, (seen.any(-1) & ~seen.all(-1)))
+        raise DataError(
+            f"Site {site.name!r}, row {row}: only some coordinates are missing, which emppl can marginalize for a "
+            "MultivariateNormal only. Mark the whole row as missing, or model the coordinates one by one."
+        )
+    return replace(density, args=density.args | {"seen": Data(seen)}, family=IncompleteNormal(density.family.size))
