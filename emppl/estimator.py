@@ -1,7 +1,8 @@
 """`em`, which turns a NumPyro model into one that can also fit itself."""
 
+import os
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from functools import partial, update_wrapper
@@ -13,11 +14,13 @@ import numpy as np
 import pandas as pd
 
 from emppl.algorithms import METHODS, Method, Status
+from emppl.batches import Hosts, PooledSurrogate, Source, local_shards
 from emppl.errors import ConvergenceWarning
 from emppl.results import Fit
-from emppl.results.specification import Specification, generator
+from emppl.results.specification import Specification, generator, integration_error
 from emppl.search import Outcome, Settings, solve
 from emppl.surrogate import ModelSurrogate
+from emppl.surrogate.derived import SETTLED
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Options:
         integrate: Continuous sites to treat as latents.
         maximize: Continuous sites to treat as parameters.
         progress: Whether to show a bar; ``"auto"`` does once a fit takes a while.
+        checkpoint: A file in which the best point so far is kept. If it exists, the fit goes on from there.
     """
 
     method: str | Method[Any] = "auto"
@@ -50,6 +54,7 @@ class Options:
     integrate: Collection[str] = ()
     maximize: Collection[str] = ()
     progress: bool | Literal["auto"] = "auto"
+    checkpoint: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         methods = ("auto", *METHODS)
@@ -78,6 +83,7 @@ class Options:
             ("max_iter", self.max_iter is None or _at_least(self.max_iter, Integral, 0), "a whole number, 0 or more"),
             ("fixed", isinstance(self.fixed, Mapping), "a dict of values"),
             ("progress", isinstance(self.progress, bool) or _is(self.progress, "auto"), "True, False or 'auto'"),
+            ("checkpoint", isinstance(self.checkpoint, str | os.PathLike | None), "a path"),
         ):
             if not valid:
                 raise ValueError(f"The option {name} must be {wanted}, not {getattr(self, name)!r}.")
@@ -112,26 +118,59 @@ class Estimator:
         return self._specification.surrogate((args, kwargs))
 
     def fit(self, /, *args: Any, **kwargs: Any) -> Fit:
-        """Fit the model, given exactly its own arguments."""
-        return self._fit(self.surrogate(*args, **kwargs))
+        """Fit the model, given exactly its own arguments. Ctrl-C gives the best fit so far.
+
+        If they are JAX arrays that are sharded across processes, each process must make this call.
+        """
+        if (own := local_shards((args, kwargs))) is not None:
+            return self._fit(partial(self._pooled, Source([own[0]], own[1])))
+        return self._fit(lambda specification: specification.surrogate((args, kwargs)))
+
+    def fit_batches(self, batches: Iterable[Any] | Callable[[], Iterable[Any]], /, **shared: Any) -> Fit:
+        """Fit the model exactly to data that is never all in memory. Under `jax.distributed`, to that of all processes.
+
+        Args:
+            batches: Something that can be iterated over again and again, or a function that returns an iterator. Each
+                batch is a tuple or a dict of the model's arguments, and holds whole independent units.
+            shared: Keyword arguments that the model gets with every batch.
+        """
+        return self._fit(partial(self._pooled, Source(batches, shared)))
+
+    def _pooled(self, source: Source, specification: Specification) -> PooledSurrogate:
+        options, hosts = self.settings, Hosts(distributed=True)
+        with hosts.together():
+            return PooledSurrogate(source, specification.graph, options.fixed, generator(options.seed), hosts)
 
     @property
     def _specification(self) -> Specification:
         options = self.settings
         return Specification(self.model, options.priors, options.fixed, options.integrate, options.maximize)
 
-    def _fit(self, surrogate: ModelSurrogate) -> Fit:
-        options, init = self.settings, self.settings.init
+    def _fit(self, derive: Callable[[Specification], ModelSurrogate]) -> Fit:
+        options, init, specification = self.settings, self.settings.init, self._specification
+        surrogate = derive(specification)
         if init is not None and not isinstance(init, Mapping):
             init = init.params if isinstance(init, Fit) else surrogate.space.declared_values()
         starts = None if isinstance(options.starts, str) else options.starts
-        settings = Settings(options.method, starts, options.tol, options.max_iter, options.progress)
-        outcome = solve(surrogate, None if init is None else dict(init), settings, generator(options.seed))
-        if settings.converges and (warning := _warning(outcome)):
+        settings = Settings(options.method, starts, options.tol, options.max_iter, options.progress, options.checkpoint)
+        init, rng, error = None if init is None else dict(init), generator(options.seed), 0.0
+        outcome = solve(surrogate, init, settings, rng)
+        while surrogate.is_approximate and outcome.run.descent.status is not Status.INTERRUPTED:
+            finer, x = derive(specification.finer()), outcome.run.descent.x
+            error = integration_error(surrogate, finer, x)
+            if not error > SETTLED:
+                break
+            specification, surrogate, settings = specification.finer(), finer, replace(settings, checkpoint=None)
+            if settings.converges:
+                again = solve(finer, finer.space.params(x), replace(settings, starts=None), rng)
+                outcome = replace(again, starts=outcome.starts, n_passes=outcome.n_passes + again.n_passes)
+            else:
+                outcome = solve(finer, init, settings, rng)
+        if (settings.converges or outcome.run.descent.status is Status.INTERRUPTED) and (warning := _warning(outcome)):
             warnings.warn(warning, ConvergenceWarning, stacklevel=3)
         descent = outcome.run.descent
         return Fit(
-            self._specification,
+            specification,
             surrogate,
             descent.x,
             options.method if isinstance(options.method, str) else repr(options.method),
@@ -142,6 +181,7 @@ class Estimator:
             outcome.n_passes,
             descent.history,
             pd.DataFrame(outcome.starts).rename_axis("start"),
+            error,
             _certify=lambda: outcome.certificate,
         )
 
@@ -167,8 +207,11 @@ def em(model: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 def _warning(outcome: Outcome) -> str | None:
     descent = outcome.run.descent
+    if descent.status is Status.INTERRUPTED:
+        return "The fit was interrupted, and this is the best point so far. Pass it as init= to go on from there."
     if descent.collapse:
-        return f"{descent.collapse}, in every start. Use fewer components, share the spread among them, or give it a prior."
+        remedy = "Use fewer components, share the spread among them, or give it a prior."
+        return f"{descent.collapse}, in every start. {remedy}"
     if outcome.run.fault:
         return f"{outcome.run.fault}."
     if descent.status is Status.MAX_ITER:
@@ -177,7 +220,8 @@ def _warning(outcome: Outcome) -> str | None:
         )
     if not descent.converged:
         cause = "rose" if descent.status is Status.ROSE else "was not finite at the next step"
-        return f"The fit stopped unconverged: the objective {cause}. Check the parameters' constraints, or rescale the data."
+        remedy = "Check the parameters' constraints, or rescale the data."
+        return f"The fit stopped unconverged: the objective {cause}. {remedy}"
     return None
 
 

@@ -28,6 +28,7 @@ class Status(StrEnum):
     COLLAPSED = "collapsed"
     FAILED = "failed"
     ROSE = "rose"
+    INTERRUPTED = "interrupted"
 
 
 def _norm(vector: Vector) -> float:
@@ -44,11 +45,13 @@ class Descent:
         tol: Stop when the gain still to come is below this, per unit of total weight. 0 never stops early.
         max_iter: The most iterations, over all calls to `advance`.
         progress: A bar to report to.
+        earlier: The `records` of a descent that ended at ``x0``, to go on from it.
 
     Attributes:
         bound: The bound at the point reached. A step that fails or rises is not taken; one that collapses is.
         n_iter: Iterations taken; a jump off a stationary point is one.
         n_passes: Passes over the data that this descent has caused.
+        records: The objective, gradient norm and step norm of each iterate.
         escapes: Jumps off stationary points.
         collapse: What collapsed, in words, if that is why the descent ended.
         status: `Status.RUNNING` until the descent ends.
@@ -62,8 +65,9 @@ class Descent:
         tol: float | None = None,
         max_iter: int | None = None,
         progress: Progress | None = None,
+        earlier: ArrayLike = (),
     ) -> None:
-        self.method = resolve_method(method)
+        self.surrogate, self.method = surrogate, resolve_method(method)
         self.tol = DEFAULT_TOL if tol is None else tol
         self.max_iter = DEFAULT_MAX_ITER if max_iter is None else max_iter
         x = np.array(x0, dtype=np.float64)
@@ -87,18 +91,20 @@ class Descent:
         with np.errstate(all="ignore"):
             self.bound: Bound = self.problem.at(x)
             self._lowest = float(self.bound.objective)
-            self._records = [(self._lowest, _norm(self.bound.gradient), 0.0)]
+            self.records = np.asarray(earlier).tolist() or [(self._lowest, _norm(self.bound.gradient), 0.0)]
+            self.n_iter = len(self.records) - 1
             self.problem.least_weight = 1e-6 * abs(self._lowest)
             self.collapse = collapse_of(self.bound)
             if self.collapse:
                 self.status = Status.COLLAPSED
             elif not is_finite(self.bound):
                 self.status = Status.FAILED
-            elif self.max_iter == 0:
+            elif self.n_iter >= self.max_iter:
                 self.status = Status.MAX_ITER
             else:
                 self._state: State = self.method.init(self.problem, self.bound)
         self.n_passes = self.problem.n_passes - passes
+        self._report()
 
     @property
     def x(self) -> Vector:
@@ -126,7 +132,7 @@ class Descent:
 
         Where the objective wobbles within its rounding noise, earlier entries are levelled with later ones.
         """
-        objective, grad_norm, step_norm = np.array(self._records).T
+        objective, grad_norm, step_norm = np.array(self.records).T
         levelled = np.maximum.accumulate(objective[::-1])[::-1]
         return {"objective": levelled.copy(), "grad_norm": grad_norm.copy(), "step_norm": step_norm.copy()}
 
@@ -176,12 +182,17 @@ class Descent:
 
     def _record(self, bound: Bound) -> None:
         objective = float(bound.objective)
-        self._records.append((objective, _norm(bound.gradient), _norm(bound.x - self.bound.x)))
+        self.records.append((objective, _norm(bound.gradient), _norm(bound.x - self.bound.x)))
         self._lowest = min(self._lowest, objective)
         self.bound = bound
         self.n_iter += 1
         if self._progress is not None:
             self._progress.update(objective)
+        self._report()
+
+    def _report(self) -> None:
+        if self._progress is not None and self._progress.observer is not None:
+            self._progress.observer(self)
 
     def _has_arrived(self, old: Bound, new: Bound) -> bool:
         """Whether the descent is over. If the method can jump on instead, that becomes the next iteration."""

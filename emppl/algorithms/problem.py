@@ -94,8 +94,8 @@ class Problem:
         return self.total_weight or abs(bound.objective) + self.least_weight or 1.0
 
     def noise(self, bound: Evaluated) -> float:
-        """The change in the objective that rounding alone may cause."""
-        return ROUNDING * (abs(bound.objective) + self.weight(bound))
+        """The change in the objective that rounding alone may cause, with the error of an `Approximate` one."""
+        return ROUNDING * (abs(bound.objective) + self.weight(bound)) + getattr(self.surrogate, "noise", 0.0)
 
     def gain(self, old: Evaluated, new: Evaluated) -> float:
         """``f(old) - f(new)``, resolved below the objective's rounding; ``-inf`` if ``new`` is unusable.

@@ -1,5 +1,6 @@
 """A progress bar that costs next to nothing until it appears."""
 
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Literal, Self
 
@@ -21,6 +22,8 @@ class Progress:
             raise ValueError(f"progress must be True, False or 'auto', not {show!r}.")
         self.label = label
         self.n_iter = 0
+        #: Called with a descent when it has begun, and after each of its steps.
+        self.observer: Callable[[Any], None] | None = None
         self._next_draw = monotonic() + {True: 0.0, False: float("inf"), "auto": PATIENCE}[show]
         self._objective = float("nan")
         self._bar: Any = None

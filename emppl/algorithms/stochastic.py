@@ -1,9 +1,8 @@
 """EM on minibatches: online EM (Cappé and Moulines, 2009) and its variance-reduced form (Chen et al., 2018)."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from math import ceil
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +19,8 @@ _DELAY = 100
 _EXACT = Accelerated()
 
 Minibatch = Callable[[Vector], Any]
+#: A point, and the running statistics of which it is the M-step.
+Iterate = tuple[Vector, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +28,8 @@ class EpochState(State):
     """The best bound so far, and how the next epoch begins."""
 
     statistics: Statistics
-    #: The point and the running statistics at which the last epoch ended, for a method that goes on from there.
-    running: tuple[Vector, Any] | None = None
+    #: Where the last epoch ended, for a method that goes on from there.
+    running: Iterate | None = None
     epochs: int = 0
     #: Epochs that gained less than an EM step would have.
     failures: int = 0
@@ -38,7 +39,10 @@ class EpochState(State):
 
 @dataclass(frozen=True)
 class _Epochs(Randomized[EpochState]):
-    """An iteration is one pass's worth of minibatches, and then a full pass to judge where they led."""
+    """An iteration is one pass's worth of minibatches, and then a full pass to judge where they led.
+
+    That is the M-step for the average of the running statistics over the second half, which removes most of the noise.
+    """
 
     batch_size: int | None = None
     rate: float = 0.5
@@ -67,8 +71,13 @@ class _Epochs(Randomized[EpochState]):
             return self._exactly(state, _EXACT.step(problem, state.exact or _EXACT.init(problem, state.bound)))
         bound, statistics, rng = state.bound, state.statistics, self.generator(state.epochs)
         size, steps = self._schedule(statistics)
-        x, running = self._epoch(state, (statistics.minibatch(size, rng) for _ in range(steps)), steps)
-        trial = problem.at(x)
+        minibatches = (statistics.minibatch(size, rng) for _ in range(steps))
+        average = running = None
+        for count, running in enumerate(self._iterates(state, minibatches, state.epochs * steps), 1 - steps // 2):
+            latest = running[1]
+            average = statistics.blend((1 - 1 / count, average), (1 / count, latest)) if count > 1 else latest
+        assert running is not None
+        trial = problem.at(statistics.maximize(average, running[0]))
         gain = -np.inf if collapse_of(trial) else problem.gain(bound, trial)
         failed = gain <= -0.5 * float(bound.gradient @ em_step(bound))
         best, running = trial if gain > 0 else bound, running if gain > -np.inf else None
@@ -81,8 +90,8 @@ class _Epochs(Randomized[EpochState]):
         return np.inf if self.finish and state.failures else None
 
     def escape(self, problem: Problem, state: EpochState) -> EpochState | None:
-        jump = state.exact and _EXACT.escape(problem, state.exact)
-        return jump and self._exactly(state, jump)
+        jump = None if state.exact is None else _EXACT.escape(problem, state.exact)
+        return None if jump is None else self._exactly(state, jump)
 
     @staticmethod
     def _exactly(state: EpochState, exact: AcceleratedState) -> EpochState:
@@ -94,18 +103,15 @@ class _Epochs(Randomized[EpochState]):
         return size, max(statistics.n_rows // (size * self._evaluations), 1)
 
     @abstractmethod
-    def _epoch(
-        self, state: EpochState, minibatches: Iterable[Minibatch], steps: int
-    ) -> tuple[Vector, tuple[Vector, Any] | None]:
-        """The point to judge, and what the next epoch goes on from."""
+    def _iterates(self, state: EpochState, minibatches: Iterable[Minibatch], done: int) -> Iterator[Iterate]:
+        """The result of each step of an epoch, after `done` steps in earlier ones."""
 
 
 @dataclass(frozen=True)
 class Stochastic(_Epochs):
     """``s ← (1 - γ) s + γ s_B(x)`` for each random minibatch ``B``, then the M-step for ``s``.
 
-    The rate at step ``t`` is ``γ = rate (1 + t / 100) ** -decay``. An epoch's result is the M-step for the average of
-    ``s`` over its second half, which removes most of the noise.
+    The rate at step ``t`` is ``γ = rate (1 + t / 100) ** -decay``.
 
     Args:
         batch_size: Rows in a minibatch. By default a hundredth of them, from 32 to 8192.
@@ -125,17 +131,14 @@ class Stochastic(_Epochs):
         if not 0.5 < self.decay <= 1:
             raise ValueError(f"Stochastic: decay must be above 0.5 and at most 1, not {self.decay!r}.")
 
-    def _epoch(self, state: EpochState, minibatches: Iterable[Minibatch], steps: int) -> tuple[Vector, Any]:
+    def _iterates(self, state: EpochState, minibatches: Iterable[Minibatch], done: int) -> Iterator[Iterate]:
         statistics = state.statistics
         x, running = state.running or (state.bound.x, statistics.of(state.bound))
-        average = running
-        for number, minibatch in enumerate(minibatches):
-            rate = self.rate * (1 + (state.epochs * steps + number) / _DELAY) ** -self.decay
+        for number, minibatch in enumerate(minibatches, done):
+            rate = self.rate * (1 + number / _DELAY) ** -self.decay
             running = statistics.blend((1 - rate, running), (rate, minibatch(x)))
             x = statistics.maximize(running, x)
-            if (count := ceil(steps / 2) - (steps - 1 - number)) > 0:
-                average = statistics.blend((1 - 1 / count, average), (1 / count, running))
-        return statistics.maximize(average, x), (x, running)
+            yield x, running
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,7 @@ class VarianceReduced(_Epochs):
 
     _evaluations, _patience = 2, 3
 
-    def _epoch(self, state: EpochState, minibatches: Iterable[Minibatch], steps: int) -> tuple[Vector, None]:
+    def _iterates(self, state: EpochState, minibatches: Iterable[Minibatch], done: int) -> Iterator[Iterate]:
         statistics, rate = state.statistics, self.rate * 0.5**state.failures
         x = snapshot = state.bound.x
         running = full = statistics.of(state.bound)
@@ -162,4 +165,4 @@ class VarianceReduced(_Epochs):
                 (1 - rate, running), (rate, full), (rate, minibatch(x)), (-rate, minibatch(snapshot))
             )
             x = statistics.maximize(running, x)
-        return x, None
+            yield x, running

@@ -1,28 +1,27 @@
 """How emppl read a model, in words."""
 
-from emppl.graph.sites import Site
+from emppl.graph.sites import Latent, Site
 from emppl.surrogate import ModelSurrogate
-from emppl.surrogate.parts import cost_of
 
 
 def explain(surrogate: ModelSurrogate) -> str:
     """One line for each site and each parameter, and the cost of a pass."""
     model, blocks = surrogate.graph.model, surrogate.space.blocks
     priors = {factor.site for factor in surrogate.factors}
-    sites = {site.name: _role(site) for site in model.sites if site.role != "prior"}
+    sites = {site.name: _role(site, surrogate) for site in model.sites if site.role != "prior"}
     parameters = {}
     for parameter in model.parameters:
         labels = dict.fromkeys(surrogate.updates.labels.get(position, "fixed") for position in parameter.positions)
         shape = blocks[parameter.positions[0]].value.shape if len(parameter.positions) == 1 else "pytree"
         site = next((site for site in model.sites if site.name == parameter.name), None)
-        prior = "" if site is None else ", with its prior" if site in priors else ", prior ignored"
+        prior = "" if site is None else ", maximized over with its prior" if site in priors else ", prior ignored"
         parameters[parameter.name] = f"{'; '.join(labels)}{prior}; shape {shape}"
     width = max(map(len, [*sites, *parameters]))
     lines = []
-    for title, entries in (("Sites", sites), ("Parameters", parameters)):
+    heading = "Sites" if surrogate.in_memory else "Sites, in the first batch"
+    for title, entries in ((heading, sites), ("Parameters", parameters)):
         lines += [title, *(f"  {name:{width}}  {text}" for name, text in entries.items())]
-    units, rows = sum(len(part.units) for part in surrogate.parts), sum(part.rows.size for part in surrogate.parts)
-    entries_in_all = sum(part.rows.size * cost_of(part.plan).total for part in surrogate.parts)
+    (units, entries_in_all), rows = surrogate.cost, surrogate.n_rows
     merged = f" ({rows:,} distinct)" if rows < units else ""
     lines += [
         "Cost of a pass",
@@ -31,14 +30,26 @@ def explain(surrogate: ModelSurrogate) -> str:
     return "\n".join(lines)
 
 
-def _role(site: Site) -> str:
-    shape = f"shape {site.record.shape + site.record.event_shape}"
+def _role(site: Site, surrogate: ModelSurrogate) -> str:
+    shape, latent = f"shape {site.record.shape + site.record.event_shape}", site.latent
     if site.record.auxiliary:
         return f"factor, counted with the observed sites; {shape}"
-    if site.role == "latent":
-        assert site.latent is not None
-        where = " along a scan" if site.record.scan is not None else ""
-        return f"latent with {site.latent.size} states, summed out{where}; {shape}"
-    gaps = 0 if site.data is None else int((site.data != site.data).sum())
-    fate = "summed out" if site.latent else "marginalized"
-    return f"observed{f', with {gaps:,} missing values {fate}' if gaps else ''}; {shape}"
+    fate = _fate(latent, surrogate) if latent else "marginalized"
+    if site.role == "observed":
+        gaps = 0 if site.data is None else int(site.gaps.sum())
+        return f"observed{f', with {gaps:,} missing values {fate}' if gaps else ''}; {shape}"
+    assert latent is not None
+    if latent.integrated:
+        return f"continuous latent, since {surrogate.graph.model.treatment.latents[site.name]}; {fate}; {shape}"
+    return f"{'count latent' if latent.truncated else f'latent with {latent.size} states'}, {fate}; {shape}"
+
+
+def _fate(latent: Latent, surrogate: ModelSurrogate) -> str:
+    if latent.truncated:
+        return f"summed out up to {latent.size - 1}"
+    if not latent.integrated:
+        return "summed out along a scan" if latent.site.record.scan is not None else "summed out"
+    if not latent.continuous:
+        return f"integrated out on a grid of {latent.size} nodes"
+    sizes = [s.latent.size for f in surrogate.factors if f.site is latent.site for s in f.states if s.latent.adaptive]
+    return f"integrated out by adaptive quadrature with {max(sizes)} nodes" if sizes else "integrated out exactly"

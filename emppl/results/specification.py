@@ -1,15 +1,17 @@
 """A model with the options that decide what it means."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from emppl.graph import read_graph
+from emppl.graph import Graph, read_graph
 from emppl.graph.inputs import Arguments, snapshot
+from emppl.protocol import Vector
 from emppl.surrogate import ModelSurrogate
+from emppl.surrogate.derived import SETTLED
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,44 @@ class Specification:
     fixed: Mapping[str, Any]
     integrate: Collection[str]
     maximize: Collection[str]
+    # How many times integrals and infinite sums have been made finer.
+    refinement: int = 0
 
     def surrogate(self, arguments: Arguments) -> ModelSurrogate:
         """Read the model on these arguments."""
-        graph = read_graph(
-            self.model, snapshot(arguments), priors=self.priors, integrate=self.integrate, maximize=self.maximize
+        return ModelSurrogate(self.graph(arguments), self.fixed)
+
+    def graph(self, arguments: Arguments) -> Graph:
+        """The model's factors on these arguments."""
+        return read_graph(
+            self.model,
+            snapshot(arguments),
+            priors=self.priors,
+            integrate=self.integrate,
+            maximize=self.maximize,
+            refinement=self.refinement,
         )
-        return ModelSurrogate(graph, self.fixed)
+
+    def finer(self) -> "Specification":
+        """With more nodes for integrals, and more terms for infinite sums."""
+        return replace(self, refinement=self.refinement + 1)
+
+    def settled_on(self, arguments: Arguments, params: Mapping[str, Any]) -> tuple[ModelSurrogate, Vector]:
+        """A surrogate that is fine enough for new data at a fit's parameters, and their coordinates in it."""
+        specification = replace(self, fixed={}, priors=False)
+        surrogate = specification.surrogate(arguments)
+        x = surrogate.space.exactly(params)
+        while surrogate.is_approximate:
+            finer = (specification := specification.finer()).surrogate(arguments)
+            if not integration_error(surrogate, finer, x) > SETTLED:
+                break
+            surrogate = finer
+        return surrogate, x
+
+
+def integration_error(surrogate: ModelSurrogate, finer: ModelSurrogate, x: Vector) -> float:
+    """How much the log-likelihood at ``x`` changes under a finer rule."""
+    return abs(finer.sweep(x, x).log_likelihood - surrogate.sweep(x, x).log_likelihood)
 
 
 def generator(seed: Any) -> np.random.Generator:

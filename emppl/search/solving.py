@@ -1,5 +1,6 @@
 """From a surrogate and the user's options to the winning descent on all the data."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -7,12 +8,15 @@ from typing import Any, Literal
 import numpy as np
 
 from emppl.algorithms import Certificate, Descent, Progress, Status, certify, resolve_method
+from emppl.batches import Hosts, PooledSurrogate
 from emppl.errors import FitError
 from emppl.protocol import Vector
+from emppl.search.keeping import Keeper
 from emppl.search.race import Race, Run
 from emppl.search.sampling import search_views
 from emppl.search.starts import Starts
 from emppl.surrogate import ModelSurrogate, Posterior
+from emppl.surrogate.blockwise import has_kinks
 
 # Distinct optima of a subsample that are tried on all the data, if they are within this many standard errors.
 FINALISTS, MARGIN = 3, 3.0
@@ -27,6 +31,7 @@ class Settings:
     tol: float | None = None
     max_iter: int | None = None
     progress: bool | Literal["auto"] = "auto"
+    checkpoint: str | os.PathLike[str] | None = None
 
     @property
     def is_auto(self) -> bool:
@@ -64,32 +69,57 @@ class Outcome:
 def solve(
     surrogate: ModelSurrogate, init: dict[str, Any] | None, settings: Settings, rng: np.random.Generator
 ) -> Outcome:
-    """Search for the best optimum, from `init` if there is one."""
-    with Progress(settings.progress) as progress:
-        return _Solver(surrogate, settings, rng, progress).solve(init)
+    """Search for the best optimum, from `init` if there is one. Ctrl-C ends the search at the best point so far."""
+    hosts = surrogate.hosts if isinstance(surrogate, PooledSurrogate) else Hosts()
+    with Progress(not hosts.index and settings.progress) as progress:
+        with hosts.together():
+            solver = _Solver(surrogate, settings, rng, progress, hosts)
+        try:
+            with hosts.together():
+                return solver.solve(init)
+        except KeyboardInterrupt:
+            if (outcome := solver.interrupted()) is None:
+                raise
+            return outcome
 
 
 class _Solver:
     def __init__(
-        self, surrogate: ModelSurrogate, settings: Settings, rng: np.random.Generator, progress: Progress
+        self, surrogate: ModelSurrogate, settings: Settings, rng: np.random.Generator, progress: Progress, hosts: Hosts
     ) -> None:
         self.surrogate, self.settings, self.rng, self.progress = surrogate, settings, rng, progress
         default = "speso" if settings.converges else "accelerated"
+        if settings.is_auto and has_kinks(surrogate):
+            # Smooth methods come to rest beside a kink, and would take that for an optimum.
+            default = "proximal"
         self.method = resolve_method(default if settings.is_auto else settings.method).seeded(rng)
         # This also refuses an unsuitable method before the search, not after it.
         self._is_penalized = self.method.prepare(surrogate) is not surrogate
+        self.hosts, self.keeper = hosts, Keeper(surrogate, self.method, surrogate.space, settings.checkpoint, hosts)
+        progress.observer = self.keeper.observe
+
+    @property
+    def at_hand(self) -> ModelSurrogate:
+        """The surrogate if it holds its rows, or else that of a sample of them."""
+        return self.surrogate.sample if isinstance(self.surrogate, PooledSurrogate) else self.surrogate
 
     @cached_property
     def race(self) -> Race:
-        views, settings = search_views(self.surrogate, self.rng), self.settings
+        views, settings = search_views(self.at_hand, self.rng), self.settings
         if views.surrogate is not self.surrogate:
             method = self.method if self._is_penalized else "accelerated"
             return Race(Starts(views, self.rng), method, None, None, self.progress)
         return Race(Starts(views, self.rng), self.method, settings.tol, settings.max_iter, self.progress)
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:
-        settings, first = self.settings, None if init is None else self._first(init)
-        if first is not None and settings.starts in (None, 1):
+        settings, saved = self.settings, self.keeper.saved
+        first = saved.x if saved else None if init is None else self._first(init)
+        if saved and saved.finishing:
+            winner = (
+                self._playoff([saved.x, *saved.rivals]) if len(saved.rivals) else self._finish(saved.x, saved.records)
+            )
+            runs = [winner if init is None else (winner := self._revived(winner))]
+        elif first is not None and init is not None and settings.starts in (None, 1):
             runs = [winner := self._revived(self._finish(first))]
         else:
             race = self.race
@@ -100,7 +130,24 @@ class _Solver:
             runs, winner = race.runs, self._final(race)
         if not np.isfinite(winner.descent.objective):
             self._fail(winner.descent.x, len(runs))
-        table = {
+        self.keeper.conclude(winner.descent)
+        return self._outcome(winner, runs)
+
+    def interrupted(self) -> Outcome | None:
+        """The best point so far on all the data, if there is one."""
+        best, self.progress.observer = self.keeper.best, None
+        self.keeper.write()
+        found = best is not None and bool(np.isfinite(best.objective))
+        states = self.hosts.gather((best.x, best.surrogate is self.surrogate) if best and found else None)
+        if best is None or None in states:
+            return None
+        if not all(is_whole and np.array_equal(x, states[0][0]) for x, is_whole in states):
+            best = Descent(self.surrogate, states[0][0], self.method, max_iter=0)
+        best.status = Status.INTERRUPTED
+        return self._outcome(run := Run(best), [run])
+
+    def _outcome(self, winner: Run, runs: list[Run]) -> Outcome:
+        table: dict[str, list[Any]] = {
             "objective": [run.descent.objective for run in runs],
             "fate": [run.fate for run in runs],
             "n_iter": [run.descent.n_iter for run in runs],
@@ -120,9 +167,11 @@ class _Solver:
             return x
         return space.overridden(self.race.starts.completed(init), init)
 
-    def _finish(self, x: Vector) -> Run:
+    def _finish(self, x: Vector, earlier: Any = ()) -> Run:
+        x, settings = self.hosts.agreed(x), self.settings
+        self.keeper.finish([])
         return Run(
-            Descent(self.surrogate, x, self.method, self.settings.tol, self.settings.max_iter, self.progress).advance()
+            Descent(self.surrogate, x, self.method, settings.tol, settings.max_iter, self.progress, earlier).advance()
         )
 
     @staticmethod
@@ -141,7 +190,7 @@ class _Solver:
         race = self.race
         race.runs = [race.run(run.descent.x, None)]
         race.revive()
-        if not race.best.moves:
+        if not self.hosts.agreed(race.best.moves):
             return run
         revived = self._final(race)
         return revived if revived.rank < run.rank else run
@@ -149,15 +198,14 @@ class _Solver:
     def _final(self, race: Race) -> Run:
         """Finish the best run, or on all the data the best few optima of a subsample."""
         if race.surrogate is self.surrogate:
+            self.keeper.finish([])
             while (best := race.best).descent.status is Status.RUNNING:
                 best.dropped = False
                 best.descent.advance()
             return best
         finalists: list[Run] = []
         # Between samples, a log-likelihood ratio varies by about the root of twice its size.
-        inflation = sum(part.rows.size for part in self.surrogate.parts) / sum(
-            part.rows.size for part in race.surrogate.parts
-        )
+        inflation = self.surrogate.n_rows / race.surrogate.n_rows
         for run in sorted(race.runs, key=lambda run: run.rank):
             close = run.rank[:2] == race.best.rank[:2] and run.rank[2] - race.best.rank[2] <= 2 * MARGIN**2 * inflation
             if close and not run.dropped and not any(race.agree(run, other) for other in finalists):
@@ -165,16 +213,18 @@ class _Solver:
         return self._playoff([run.descent.x for run in finalists[:FINALISTS]])
 
     def _playoff(self, points: list[Vector]) -> Run:
-        settings = self.settings
+        # Processes race on the same sample, but may round differently.
+        settings, points = self.settings, self.hosts.agreed(points)
         if len(points) == 1 or not settings.converges:
             return self._finish(points[0])
         final = Race(self.race.starts, self.method, settings.tol, settings.max_iter, self.progress, self.surrogate)
-        for x in points:
+        for count, x in enumerate(points, 1):
+            self.keeper.finish(points[count:])
             final.runs.append(final.run(x, final.best if final.runs else None))
         return self._final(final)
 
     def _fail(self, x: Vector, count: int) -> None:
-        posterior = Posterior(self.surrogate, x)
+        posterior = Posterior(self.at_hand, x)
         posterior.check_covariates()
         posterior.checked(posterior.details())
         raise FitError(

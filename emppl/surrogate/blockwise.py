@@ -1,13 +1,19 @@
 """What coordinate-wise and proximal methods ask of a derived bound: one block's minimizer, and its kinks."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from emppl.errors import ModelError
+from emppl.graph.nodes import Free, name_of, walk
 from emppl.protocol import Vector
 from emppl.surrogate import numerical
 from emppl.surrogate.bound import MOST_ROUNDS, SETTLED, ModelBound
 from emppl.surrogate.compiling import call
 from emppl.surrogate.expectation import HEADER, compiled_assessment
+
+if TYPE_CHECKING:
+    from emppl.surrogate.derived import ModelSurrogate
 
 # So near 0 that every smooth term is as it is at 0, while its square is still a number.
 _HAIR = 1e-100
@@ -39,6 +45,20 @@ def minimize_block(bound: ModelBound, y: Vector, position: int) -> Vector:
         if before - value <= max(SETTLED * (start - value), noise):
             break
     return y
+
+
+def has_kinks(surrogate: "ModelSurrogate") -> bool:
+    """Whether a prior or a factor is a penalty on absolute values. Costs nothing unless one of them takes any."""
+    nodes = walk(node for factor in surrogate.graph.loose for node in factor.args.values())
+    if not any(name_of(node) == "abs" and node.reads(Free) for node in nodes):
+        return False
+    passes = surrogate.n_passes
+    try:
+        return bool(kinks(surrogate.at(surrogate.space.generic())).any())
+    except ModelError:
+        return False
+    finally:
+        surrogate.n_passes = passes
 
 
 def kinks(bound: ModelBound) -> Vector:

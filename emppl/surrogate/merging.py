@@ -28,7 +28,7 @@ def combined(term: Term, weighted: Sequence[tuple[float, Summary]]) -> Summary:
         ]
     elif isinstance(term, Regression):
         reference = _heaviest([weight * own.totals[0][..., 0, 0] for weight, own in weighted], summaries)
-        totals = [_refitted(*own.totals, reference - own.reference) for own in summaries]
+        totals = [_refitted(own.totals, reference - own.reference) for own in summaries]
     else:
         totals = [own.totals for own in summaries]
 
@@ -55,7 +55,8 @@ def _heaviest(counts: Sequence[Any], summaries: Sequence[Summary]) -> Any:
     return reference
 
 
-def _refitted(design: Any, cross: Any, residual: Any, change: Any) -> tuple[Any, Any, Any]:
+def _refitted(totals: Any, change: Any) -> tuple[Any, Any, Any]:
     """Gram matrices for the residuals after the coefficients have changed."""
+    design, cross, residual = totals
     correction = (cross - change @ design / 2) @ change.mT
     return design, cross - change @ design, residual - correction - correction.mT

@@ -40,7 +40,7 @@ class ModelStatistics:
                 "Minibatches are drawn at random from all the rows, which fit_batches never holds at once. "
                 "Use method='auto' there, or pass the data to fit."
             )
-        return sum(part.rows.size for part in self.surrogate.parts)
+        return self.surrogate.n_rows
 
     def of(self, bound: Bound) -> list[Summary]:
         assert isinstance(bound, ModelBound)

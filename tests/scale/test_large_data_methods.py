@@ -152,10 +152,10 @@ def regressions(x, y, prior=None):
         numpyro.sample("y", dist.Normal((slope[z] * x).sum(-1), sd), obs=y)
 
 
-@pytest.mark.parametrize("spelling", ["penalty", "prior"])
+@pytest.mark.parametrize("spelling", ["penalty", "prior", "auto"])
 def test_proximal_gives_each_component_the_exact_zeros_of_its_lasso(spelling):
-    method = emppl.Proximal({"slope": emppl.L1(50.0)}) if spelling == "penalty" else "proximal"
-    prior = dist.Laplace(0.0, 1 / 50) if spelling == "prior" else None
+    method = {"penalty": emppl.Proximal({"slope": emppl.L1(50.0)}), "prior": "proximal"}.get(spelling, "auto")
+    prior = dist.Laplace(0.0, 1 / 50) if spelling != "penalty" else None
     fit = emppl.em(regressions, method=method, init=SPARSE_START).fit(DESIGN, Y, prior)
     assert fit.converged and fit.certificate.kind == "optimum"
     slope, sd = fit.params["slope"], fit.params["sd"]

@@ -1,0 +1,170 @@
+"""The surrogate of all the batches of all the processes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+
+from emppl.batches.arguments import Source, read_ahead
+from emppl.batches.hosts import Hosts
+from emppl.batches.ledger import entries_of
+from emppl.batches.reader import Reader, in_batch
+from emppl.batches.survey import Survey
+from emppl.errors import DataError, FitError
+from emppl.graph import Graph
+from emppl.graph.factors import Factor
+from emppl.graph.inputs import Arguments
+from emppl.graph.sites import Model
+from emppl.protocol import Vector
+from emppl.surrogate import ModelSurrogate
+from emppl.surrogate.bound import Pass
+from emppl.surrogate.compiling import to_host
+from emppl.surrogate.expectation import Totals
+from emppl.surrogate.merging import Summary
+from emppl.surrogate.passes import Runner
+from emppl.surrogate.space import Space
+from emppl.surrogate.sweep import Guide
+
+
+def _refuse() -> NoReturn:
+    raise DataError(
+        "This fit was made from batches, so it does not hold its data. Pass the model's arguments for the rows that "
+        "you want, as in fit.marginals(x), or use fit for what needs all the rows at once."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Outline:
+    """A graph without its rows. The model is as it ran on the first batch."""
+
+    model: Model
+    loose: list[Factor]
+    n_obs: float
+
+    @property
+    def roots(self) -> NoReturn:
+        _refuse()
+
+
+class PooledSurrogate(ModelSurrogate):
+    """A pass reads each batch and adds its statistics to those of the others. In all else it is a `ModelSurrogate`.
+
+    With several processes, all of them must make the same passes in the same order.
+
+    Attributes:
+        hosts: The processes.
+    """
+
+    in_memory = False
+
+    def __init__(
+        self,
+        source: Source,
+        read: Callable[[Arguments], Graph],
+        fixed: Mapping[str, Any],
+        rng: np.random.Generator,
+        hosts: Hosts,
+    ) -> None:
+        self.hosts = hosts
+        first = next(iter(source), None)
+        if first is None:
+            raise DataError("There are no batches with data. Give each process at least one.")
+        with in_batch(first[0]):
+            self.space = Space(read(first[1]).model, fixed)
+        self._survey = survey = Survey(source, Reader(read, self.space, fixed), rng.spawn(hosts.count)[hosts.index])
+        survey.share(hosts)
+        self.graph = _Outline(survey.first.model, survey.first.loose, float(survey.sizes[0]))  # type: ignore[assignment]
+        accounts = survey.ledger.values()
+        self._assemble([own.term for own in accounts], [own.constants for own in accounts])
+
+    @property
+    def runners(self) -> NoReturn:  # type: ignore[override]
+        _refuse()
+
+    @property
+    def builders(self) -> list[Any]:
+        return [account.builder for account in self._survey.ledger.values()]
+
+    @property
+    def has_latents(self) -> bool:
+        return any(builder.numbers for builder in self.builders)
+
+    @property
+    def n_rows(self) -> int:
+        return self.cost[0]
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return int(self._survey.sizes[1]), int(self._survey.sizes[2])
+
+    @cached_property
+    def sample(self) -> ModelSurrogate:
+        """The surrogate of a sample from all the batches, with the total weight of all the data."""
+        survey = self._survey
+        graphs = [graph for graph in map(survey.reader.attempt, survey.sample.arguments()) if graph] or [survey.first]
+        n_obs, roots = sum(graph.n_obs for graph in graphs), [root for graph in graphs for root in graph.roots]
+        sample = ModelSurrogate(replace(graphs[0], roots=roots, n_obs=self.graph.n_obs), survey.reader.fixed)
+        factor = self.graph.n_obs / n_obs if n_obs else 1.0
+        for position, runner in enumerate(sample.runners if factor != 1 else ()):
+            rows = runner.part.rows
+            weight = factor * (np.ones(rows.size) if rows.weight is None else rows.weight)
+            sample.runners[position] = runner.on(replace(runner.part, rows=replace(rows, weight=weight)))
+        return sample
+
+    def sweep(self, anchor: Vector, trial: Vector, guides: list[Guide] | None = None) -> Pass:
+        if guides is not None:
+            _refuse()
+        self.n_passes += 1
+        with self.hosts.together():
+            messages = self.hosts.gather((anchor, *self._own_pass(anchor, trial)))
+        if not all(np.array_equal(message[0], anchor, equal_nan=True) for message in messages):
+            raise FitError(
+                "The processes are out of step. Run the same calls with the same options and seed in all of them, "
+                "on the same kind of hardware."
+            )
+        summaries = []
+        for key, account in self._survey.ledger.items():
+            total = None
+            for own in (message[2][key] for message in messages if key in message[2]):
+                total = account.added(total, Summary(*own))
+            assert total is not None
+            summaries.append(total)
+        summaries += [Summary(own, ()) for own in self._loose_totals]
+        totals = Totals([own.totals for own in summaries], [own.reference for own in summaries])
+        return Pass(sum(message[1] for message in messages), totals, [])
+
+    def _own_pass(self, anchor: Vector, trial: Vector) -> tuple[float, dict[str, Summary]]:
+        ledger, log_likelihood = self._survey.ledger, 0.0
+        totals: dict[str, Summary] = {}
+        for runner in self._survey.kept or read_ahead(self._runners()):
+            sweep = runner.run(anchor, trial, "totals")
+            log_likelihood += sweep.log_likelihood
+            summaries = map(Summary, *to_host((sweep.totals, sweep.references)))
+            for (key, frame), summary in zip(entries_of(runner.part), summaries, strict=True):
+                try:
+                    aligned = ledger[key].aligned(summary, frame)
+                except KeyError:
+                    raise _changed() from None
+                totals[key] = ledger[key].added(totals.get(key), aligned)
+        if any(account.batch is not None and key not in totals for key, account in ledger.items()):
+            raise _changed()
+        return log_likelihood, totals
+
+    def _runners(self) -> Iterator[Runner]:
+        reader, n_obs = self._survey.reader, 0.0
+        for number, arguments in self._survey.source:
+            with in_batch(number):
+                graph = reader.graph(arguments)
+                runners = reader.runners(graph)
+            n_obs += graph.n_obs
+            for runner in runners:
+                runner.load()
+                yield runner
+        if not np.isclose(n_obs, self._survey.own_n_obs, rtol=1e-12, atol=0):
+            raise _changed()
+
+
+def _changed() -> DataError:
+    return DataError("The batches have changed since the first pass. Every pass must give the same ones.")

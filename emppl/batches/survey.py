@@ -1,0 +1,131 @@
+"""The first reading of the batches: it checks them, counts them, opens their accounts and draws a sample."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from emppl.batches import independence, wire
+from emppl.batches.arguments import Source, cut, flatten, read_ahead
+from emppl.batches.hosts import Hosts
+from emppl.batches.ledger import Ledger, entries_of, loose_keys
+from emppl.batches.reader import BYTES_OF_A_GRAPH, Reader, in_batch, shapes_of
+from emppl.batches.sample import Sample
+from emppl.batches.units import row_axes, rows_between
+from emppl.errors import ModelError
+from emppl.graph import Graph
+from emppl.graph.inputs import Arguments, snapshot
+from emppl.surrogate.parts import cost_of
+from emppl.surrogate.passes import Runner
+
+# The sample has this many rows, or this many for each parameter.
+SAMPLE_ROWS, FOR_EACH_PARAMETER = 8192, 10
+# Rows are checked for independence in this many of the first batches, and in the last.
+CHECKED_BATCHES = 2
+# Data that is laid out in this many bytes is kept, and not read again.
+KEPT_BYTES = 2**25
+
+
+class Survey:
+    """What one reading finds. After `share`, it describes the batches of all processes.
+
+    Attributes:
+        kept: The runners of all this process's batches, if they are small enough to keep.
+        own_n_obs: The observations in this process's batches.
+        sizes: The observations, units and table entries in all.
+    """
+
+    def __init__(self, source: Source, reader: Reader, rng: np.random.Generator) -> None:
+        self.source, self.reader, self._rng = source, reader, rng
+        while not self._read():
+            pass
+
+    def _read(self) -> bool:
+        """Whether it got through. If not, it has ruled out a layout that would grow with the data."""
+        size = max(SAMPLE_ROWS, FOR_EACH_PARAMETER * self.reader.space.size)
+        self.ledger, self.sample, self.sizes = Ledger(), Sample(size, self._rng), np.zeros(3)
+        self.kept: list[Runner] | None = []
+        used = 0
+        for count, (number, arguments, graph) in enumerate(read_ahead(self._graphs())):
+            with in_batch(number):
+                if count == 0:
+                    self.template, self.first, self._loose = arguments, graph, loose_keys(graph)
+                independence.check_loose(self._loose, loose_keys(graph))
+                if count == 1:
+                    independence.check_not_repeated(self.first, graph)
+                if count < CHECKED_BATCHES:
+                    independence.check_rows(self.reader, arguments, graph)
+                runners = self.reader.runners(graph)
+                for runner in runners:
+                    self.ledger.admit(runner.part, number)
+                    self.sizes[1:] += runner.part.rows.size * np.array([1, cost_of(runner.part.plan).total])
+            if overfull := {account.term.site for account in self.ledger.values() if account.is_overfull}:
+                self.reader.ungrouped |= overfull
+                return False
+            self.sizes[0] += graph.n_obs
+            self.sample.add(arguments, graph)
+            used += BYTES_OF_A_GRAPH + sum(map(_bytes, runners))
+            self.kept = self.kept + runners if self.kept is not None and used <= KEPT_BYTES else None
+        if count >= CHECKED_BATCHES:
+            with in_batch(number):
+                independence.check_rows(self.reader, arguments, graph)
+        self.own_n_obs = float(self.sizes[0])
+        return True
+
+    def _graphs(self) -> Iterator[tuple[int, Arguments, Graph]]:
+        for number, arguments in self.source:
+            with in_batch(number):
+                graph = self.reader.graph(arguments)
+            # The source may use its buffers again for the next batch.
+            yield number, snapshot(arguments), graph
+
+    def share(self, hosts: Hosts) -> None:
+        """Agree with the other processes on the sizes, the sample and the accounts."""
+        if hosts.count == 1:
+            return
+        model = shapes_of(self.reader.space.blocks), self.reader.space.size
+        frames = {key: account.frame for key, account in self.ledger.items()}
+        message = model, self._loose, self.sizes, self.sample.message(), frames
+        models, loose, sizes, samples, all_frames = zip(*hosts.gather(message), strict=True)
+        if any(other != models[0] for other in models):
+            raise ModelError(f"The processes' models have different parameters: {', '.join(map(str, models))}.")
+        for other in loose:
+            independence.check_loose(loose[0], other)
+        self.sizes = np.sum(sizes, axis=0)
+        self.sample.pool(list(samples), self.template)
+        # Compiled terms cannot be sent, so a process builds those that it lacks from a few rows that give rise to them.
+        holders = {key: [i for i, own in enumerate(all_frames) if key in own] for own in all_frames for key in own}
+        owed = [key for key, own in holders.items() if len(own) < hosts.count and own[0] == hosts.index]
+        for ungrouped, examples in hosts.gather((sorted(self.reader.ungrouped), self._examples(owed))):
+            for leaves in examples:
+                for runner in self.reader.runners(self.reader.graph(wire.restored(leaves, self.template)), ungrouped):
+                    self.ledger.admit(runner.part, None)
+        if missing := holders.keys() - self.ledger.keys():
+            raise ModelError(f"The processes do not run the same model: {len(missing)} of its terms differ.")
+        self.ledger = Ledger({key: self.ledger[key] for key in holders})
+        for key, account in self.ledger.items():
+            account.reframe([all_frames[holder][key] for holder in holders[key]])
+
+    def _examples(self, keys: list[str]) -> list[Any]:
+        examples = []
+        for number, arguments in self.source if keys else ():
+            for key in keys:
+                if self.ledger[key].batch == number:
+                    examples.append(wire.plain_leaves(flatten(self._shrunk(arguments, key))[0]))
+        return examples
+
+    def _shrunk(self, arguments: Arguments, key: str) -> Arguments:
+        """Halve a batch for as long as one of the halves has a term for this account."""
+        axes = row_axes(self.reader.graph(arguments))
+        for start in (0.0, 0.5) if axes else ():
+            half = cut(arguments, rows_between(axes, start, start + 0.5))
+            graph = self.reader.attempt(half)
+            keys = graph and [entry.key for runner in self.reader.runners(graph) for entry in entries_of(runner.part)]
+            if graph and key in (keys or ()) and max(root.size for root in graph.roots) < axes[0].root.size:
+                return self._shrunk(half, key)
+        return arguments
+
+
+def _bytes(runner: Runner) -> int:
+    """Of the fields, their copy in blocks, and the graph's arrays of about the same size."""
+    return 3 * sum(field.nbytes for field in runner.part.rows.fields)

@@ -1,0 +1,139 @@
+"""Keeping the best point so far: in memory against Ctrl-C, and in a file against a kill."""
+
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from time import monotonic
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from emppl.algorithms import Descent, Method
+from emppl.batches import Hosts
+from emppl.errors import DataError
+from emppl.protocol import Surrogate, Vector
+from emppl.surrogate.space import Space
+
+# Writing takes at most this share of the time.
+WRITING_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The contents of a checkpoint."""
+
+    x: Vector
+    # Whether the search for the best start was over.
+    finishing: Any
+    # The other starts that were still to be tried on all the data.
+    rivals: Any
+    # The objective, gradient norm and step norm of each iterate up to `x`.
+    records: Any
+    n_passes: Any
+    # What tells one model and its data from another: the parameters, and the objective and gradient at a probe.
+    parameters: Any
+    probe: Vector
+    response: Vector
+
+
+class Keeper:
+    """Follows every descent of a search.
+
+    Attributes:
+        saved: What the checkpoint held at the beginning.
+        rivals: None during the search; afterwards, the finalists that have not been tried yet.
+    """
+
+    def __init__(
+        self, surrogate: Surrogate, method: Method[Any], space: Space, path: str | os.PathLike[str] | None, hosts: Hosts
+    ) -> None:
+        self._surrogate: Any = surrogate
+        self._method = method
+        self._path, self._hosts = None if path is None else Path(path), hosts
+        self._leader: Descent | None = None
+        self._latest: Descent | None = None
+        self._next_write = 0.0
+        self.rivals: list[Vector] | None = None
+        self._coming: list[Vector] | None = None
+        self.saved = None if self._path is None else self._open(self._path, space)
+
+    @property
+    def best(self) -> Descent | None:
+        """The best descent so far; one of the finishing ones, once there are any."""
+        return min(filter(None, (self._leader, self._latest)), key=_rank, default=None)
+
+    def observe(self, descent: Descent) -> None:
+        """Take note of a start or a step."""
+        if self._coming is not None:
+            # Objectives on a sample do not compare with those on all the data.
+            if self.rivals is None:
+                self._leader = self._latest = None
+            self.rivals, self._coming = self._coming, None
+        elif self.rivals is not None and descent.surrogate is not self._surrogate:
+            return
+        if descent is not self._latest:
+            self._leader, self._latest = self.best, descent
+        if monotonic() >= self._next_write:
+            self.write()
+
+    def finish(self, rivals: list[Vector]) -> None:
+        """The search is over. The next descent is on all the data, and those from `rivals` are to follow."""
+        self._coming = rivals
+
+    def conclude(self, winner: Descent) -> None:
+        """Write the result."""
+        self._leader, self._latest, self.rivals = None, winner, []
+        self.write()
+
+    def write(self) -> None:
+        """Replace the checkpoint, if there is one, in a single step."""
+        best, began = self.best, monotonic()
+        if self._path is None or self._hosts.index or best is None or not np.isfinite(best.objective):
+            return
+        rivals = np.reshape(self.rivals or [], (len(self.rivals or []), len(best.x)))
+        saved = Saved(best.x, self.rivals is not None, rivals, best.records, self._surrogate.n_passes, *self._identity)
+        draft = self._path.with_name(self._path.name + ".draft")
+        with draft.open("wb") as file:
+            np.savez(file, **asdict(saved))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._path)
+        self._next_write = began + (monotonic() - began) / WRITING_SHARE
+
+    def _open(self, path: Path, space: Space) -> Saved | None:
+        content = self._hosts.agreed(None if self._hosts.index else _read(path))
+        saved = content and Saved(**content)
+        parameters = np.array(repr([(block.name, block.domain, block.free.shape) for block in space.blocks]))
+        if saved and (saved.parameters != parameters or len(saved.x) != space.size):
+            raise _foreign(path, "another model")
+        probe, passes = saved.probe if saved else self._hosts.agreed(space.generic()), self._surrogate.n_passes
+        with np.errstate(all="ignore"):
+            bound = self._method.prepare(self._surrogate).at(probe)
+        response = np.append(bound.gradient, bound.objective)
+        self._identity = parameters, probe, response
+        self._surrogate.n_passes = passes + (int(saved.n_passes) if saved else 0)
+        rounding = 1e-11 * np.abs(response[np.isfinite(response)]).max(initial=0)
+        if saved and not np.allclose(response, saved.response, rtol=0, atol=rounding, equal_nan=True):
+            raise _foreign(path, "other data, or another model")
+        return saved or None
+
+
+def _rank(descent: Descent) -> tuple[bool, bool, float]:
+    return not np.isfinite(descent.objective), descent.collapse is not None, descent.objective
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"checkpoint= names a file in {str(path.parent)!r}, which is no directory.")
+        return None
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            return {field.name: arrays[field.name] for field in fields(Saved)}
+    except (BadZipFile, KeyError, ValueError):
+        raise DataError(f"The file {str(path)!r} is no checkpoint of emppl's. Pass another path.") from None
+
+
+def _foreign(path: Path, cause: str) -> DataError:
+    return DataError(f"The checkpoint {str(path)!r} was written for {cause}. Delete it, or pass another path.")
