@@ -30,13 +30,16 @@ def check_rows(reader: Reader, arguments: Arguments, graph: Graph) -> None:
     # A few units may lack an extreme that each half has. Codes of groups stay valid among the first groups alone.
     cuts = [rows_between(axes, 0, share) for share in (min(3 / size, 0.5), 0.5)]
     cuts.append({longest: rows_between(axes, size // 2 / size, 1)[longest]})
+    # Where an infinite sum is cut off depends on the largest count in the batch.
+    tolerance = 1e-4 if any(site.latent and site.latent.truncated for site in graph.model.sites) else 1e-10
     checked = False
     for rows in cuts:
         faults = []
         for reading in _READINGS:
             if (smaller := reader.attempt(cut(arguments, rows, reading))) is not None:
                 check_loose(loose, loose_keys(smaller))
-                faults.append(_changed(axes, scores, rows, row_axes(smaller), _scores(reader, smaller, x)))
+                after = _scores(reader, smaller, x)
+                faults.append(_changed(axes, scores, rows, row_axes(smaller), after, tolerance))
                 if faults[-1] is None:
                     break
         if faults and faults[-1] is not None:
@@ -90,20 +93,21 @@ def _check_latents(graph: Graph) -> None:
 def _scores(reader: Reader, graph: Graph, x: Vector) -> dict[Level, Any]:
     """Each unit's weighted log-likelihood."""
     scores = {root: np.zeros(root.size) for root in graph.roots}
-    for runner in reader.runners(graph):
-        part, detail = runner.part, runner.run(x, x, "guided", Guide(1.0, None)).detail  # type: ignore[arg-type]
+    # Without groups, which come and go with the rows, a batch and its cuts share their compiled code.
+    for runner in reader.runners(graph, ungrouped=[site.name for site in graph.model.sites]):
+        part, detail = runner.part, runner.run(x, x, "sum", Guide(1.0, None)).detail  # type: ignore[arg-type]
         assert detail is not None
         weight = 1.0 if part.rows.weight is None else part.rows.weight
         scores[part.root][part.units] = weight * part.by_unit(detail.log_likelihood)
     return scores
 
 
-def _changed(axes: list[Axis], scores: Any, rows: Any, fewer: list[Axis], after: Any) -> str | None:
+def _changed(axes: list[Axis], scores: Any, rows: Any, fewer: list[Axis], after: Any, tolerance: float) -> str | None:
     """A site whose kept rows score differently once the others are gone."""
     for axis, other in product(axes, fewer):
         kept = rows.get(len(axis.units), ())
         if axis.site == other.site and len(kept) == len(other.units):
             before = scores[axis.root][axis.units[kept]]
-            if not np.allclose(before, after[other.root][other.units], rtol=1e-10, atol=1e-10, equal_nan=True):
+            if not np.allclose(before, after[other.root][other.units], 1e-10, tolerance, equal_nan=True):
                 return axis.site
     return None
