@@ -65,6 +65,11 @@ class Comparison:
         return pd.DataFrame(columns | {"status": errors.status}, index=errors.quantities.labels)
 
     @cached_property
+    def draws(self) -> dict[str, Any]:
+        """Each site's draws, of shape ``(chains, draws, *site shape)``, labelled like the estimate."""
+        return self._errors.quantities.named(self._errors.quantities.at(self._points))
+
+    @cached_property
     def verdict(self) -> str:
         """Whether the chains can be trusted, and whether the estimate and its errors agree with them."""
         return Text("\n".join([*self._findings(), *self._notes]))

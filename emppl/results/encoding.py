@@ -72,7 +72,7 @@ class Encoder:
             return {"levels": [self(value.get_level_values(level), place) for level in range(value.nlevels)]}
         if isinstance(value, pd.Index):
             ranged = isinstance(value, pd.RangeIndex)
-            labels = self(range(value.start, value.stop, value.step), place) if ranged else column(value, place)  # type: ignore[attr-defined]
+            labels = self(range(value.start, value.stop, value.step), place) if ranged else column(value, place)
             return {"index": [labels, self(value.name, place)]}
         if isinstance(value, pd.Categorical):
             return {"categorical": [self(value.codes, place), self(value.categories, place), bool(value.ordered)]}

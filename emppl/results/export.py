@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from emppl.algorithms.problem import Matrix
-from emppl.errors import ModelError
+from emppl.errors import DataError, ModelError
 from emppl.graph.sites import Site
 from emppl.results.datasets import DRAWS, Groups, plain
 from emppl.results.resampling import single_unit, unit_weights
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 # Unless it is asked for, a group with a value for each row and draw is left out above this many numbers: 512 MiB.
 MOST_NUMBERS = 2**26
-# Above this Pareto k, importance sampling cannot correct the approximation (Vehtari et al., 2024).
-RELIABLE = 0.7
+# Pareto k above which importance weights have no variance, and above which they cannot correct the approximation.
+CLOSE, RELIABLE = 0.5, 0.7
 
 
 class Export:
@@ -50,6 +50,12 @@ class Export:
 
     def add_data(self, log_likelihood: bool | None, posterior_predictive: bool | None) -> None:
         """The groups with a value for each row. For None, one that cannot be had is left out with its reason."""
+        if not self.fit.surrogate.in_memory:
+            reason = "The fit was made from batches, so it does not hold its data. Use fit for the groups that need it."
+            if log_likelihood or posterior_predictive:
+                raise DataError(reason)
+            self.groups.groups["posterior"].attrs["no_observed_data"] = reason
+            return
         sites = [site for site in self.model.sites if site.data is not None]
         self.groups.add_labelled(
             "observed_data", {site.name: self._rows(site, site.data[None, None]) for site in sites}
@@ -145,7 +151,8 @@ def laplace_data(
     """Everything that `Fit.to_arviz` holds."""
     errors = Errors(Quantities.within(fit.surrogate.space, MOST_NUMBERS // draws), fit.information)
     quantities, (points, proposal) = errors.quantities, fit.information.draws(draws, rng)
-    target = _log_posterior(fit, points)
+    # Each density takes a pass, which is dear for data in batches.
+    target = _log_posterior(fit, points) if fit.surrogate.in_memory else np.full(draws, np.nan)
     k = pareto_k(target - proposal)
     held = np.flatnonzero(~np.isin(errors.status, (OK, FIXED)))
     labels = quantities.labels if len(held) else []
@@ -156,24 +163,34 @@ def laplace_data(
         approximation="Laplace: independent draws from a normal distribution about the estimate, in unconstrained "
         "coordinates. They are not MCMC, so R-hat and effective sample sizes say nothing about them.",
         pareto_k=k,
-        pareto_k_verdict="The approximation is close to the posterior near this mode."
-        if k < RELIABLE
-        else f"Pareto k is not below {RELIABLE}: the posterior is unlike this approximation. Use compare_mcmc().",
+        pareto_k_verdict=_verdict(k),
         held_fixed="; ".join(f"{labels[cell]}: {errors.status[cell]}" for cell in held) or "nothing",
     )
     export.add_data(log_likelihood, posterior_predictive)
     groups = export.groups
     facts = {name: float(getattr(fit, name)) for name in ("log_likelihood", "objective", "n_obs", "aic", "bic")}
-    groups.add("estimate", quantities.split(errors.estimate), **facts, converged=int(fit.converged), method=fit.method)
+    groups.add(
+        "estimate", quantities.split(errors.estimate), (), **facts, converged=int(fit.converged), method=fit.method
+    )
     groups.add("stderr", quantities.split(errors.stderr))
     groups.add_labelled("history", {name: (["iteration"], values) for name, values in fit.history.items()})
     groups.add_labelled("starts", {str(name): (["start"], np.array(own.tolist())) for name, own in fit.starts.items()})
-    if marginals := fit.marginals():
+    if fit.surrogate.in_memory and (marginals := fit.marginals()):
         states = {
             name: ([*groups.axes(name, p.shape[:-1]), f"{plain(name)}_state"], p) for name, p in marginals.items()
         }
         groups.add_labelled("latent_marginals", states)
     return groups.finished()
+
+
+def _verdict(k: float) -> str:
+    if np.isnan(k):
+        return "The approximation was not checked: that takes 25 draws or more, and the data in memory."
+    if k < CLOSE:
+        return f"Pareto k is below {CLOSE}: near this mode, the draws show no sign of a poor approximation."
+    if k < RELIABLE:
+        return f"Pareto k is between {CLOSE} and {RELIABLE}: the approximation is rough. Check it with compare_mcmc()."
+    return f"Pareto k is {RELIABLE} or more: the posterior is unlike this approximation. Use compare_mcmc()."
 
 
 def _log_posterior(fit: "Fit", points: Matrix) -> Any:

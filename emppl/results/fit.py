@@ -16,6 +16,7 @@ from emppl.results.specification import Specification, generator
 from emppl.results.uncertainty import MOST_CELLS, Errors, Information, check_count, check_level, observed_information
 from emppl.surrogate import ModelSurrogate, Posterior, impute
 from emppl.surrogate.quantities import Quantities
+from emppl.surrogate.readout import Moments
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,6 +39,7 @@ class Fit:
         history: ``objective``, ``grad_norm`` and ``step_norm`` along the winning descent.
         starts: Each start's ``objective``, ``fate``, ``n_iter``, the ``moves`` that improved it, and whether it agrees
             with the ``best``. On large data these are of the subsample on which starts are raced.
+        integration_error: The change in `log_likelihood` under a finer quadrature or a longer sum; 0 if it is exact.
     """
 
     specification: Specification
@@ -52,6 +54,7 @@ class Fit:
     n_passes: int
     history: dict[str, Vector]
     starts: pd.DataFrame
+    integration_error: float
     _certify: Callable[[], Certificate] = field(kw_only=True)
 
     @cached_property
@@ -101,6 +104,10 @@ class Fit:
         """The log-likelihood of each independent unit, without its weight."""
         return self._posterior(args, kwargs).scores()
 
+    def latent_moments(self, /, *args: Any, **kwargs: Any) -> dict[str, Moments]:
+        """The posterior ``mean`` and ``sd`` of each continuous latent, and of each site whose gaps are integrated out."""
+        return self._posterior(args, kwargs).moments()
+
     def sample_latents(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """100 exact joint draws from the posterior of the latents, on a first axis. `sampler` sets number and seed."""
         return self.sampler()(*args, **kwargs)
@@ -117,7 +124,7 @@ class Fit:
     @cached_property
     def information(self) -> Information:
         """The curvature of `objective` at the estimate, in the surrogate's coordinates."""
-        return observed_information(self.surrogate, self.x, self.converged)
+        return observed_information(self.surrogate, self.x, self.objective, self.converged)
 
     @cached_property
     def stderr(self) -> dict[str, Any]:
@@ -259,5 +266,4 @@ class Fit:
     def _posterior(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Posterior:
         if not args and not kwargs:
             return Posterior(self.surrogate, self.surrogate.snapped(self.x))
-        surrogate = replace(self.specification, fixed={}, priors=False).surrogate((args, kwargs))
-        return Posterior(surrogate, surrogate.space.exactly(self.params))
+        return Posterior(*self.specification.settled_on((args, kwargs), self.params))

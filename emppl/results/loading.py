@@ -1,18 +1,21 @@
 """A saved fit, joined to its model again."""
 
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from emppl.algorithms import Certificate
-from emppl.errors import ModelError
+from emppl.errors import DataError, ModelError
+from emppl.graph.sites import Model
 from emppl.protocol import Vector
 from emppl.results import storage
 from emppl.results.fit import Fit
 from emppl.results.specification import Specification
+from emppl.results.uncertainty import Information
 from emppl.surrogate import ModelSurrogate
 
 # Constants that a model computes in float32 may differ by this much between machines.
@@ -50,14 +53,49 @@ def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> Fit:
         content["x"] = _coordinates(surrogate, content["x"], content["params"])
     except ModelError as error:
         raise wrong("the saved estimate breaks its constraints") from error
-    with np.errstate(all="ignore"):
-        bound = surrogate.at(content["x"])
     # At a collapse, the objective is rounding error.
-    for name in () if content["certificate"]["kind"] == "degenerate" else ("log_likelihood", "objective"):
-        if not np.isclose(getattr(bound, name), content[name], TOLERANCE, TOLERANCE):
-            raise wrong(f"its {name} at the estimate is {getattr(bound, name):.6f}, not {content[name]:.6f}")
-    results = {name: content[name] for name in storage.RESULTS}
-    return Fit(specification, surrogate, **results, _certify=lambda: Certificate(**content["certificate"]))
+    if content["certificate"]["kind"] != "degenerate":
+        for name, value in storage.fingerprint(surrogate, content["x"]).items():
+            if not np.isclose(value, expected := content["fingerprint"][name], TOLERANCE, TOLERANCE):
+                raise wrong(f"its {name} at the estimate is {value:.6f}, not {expected:.6f}")
+    batches, results = content["batches"], {name: content[name] for name in storage.RESULTS}
+    held: Any = surrogate if batches is None else _WithoutRows(surrogate, batches["n_obs"], batches["sizes"])
+    fit = Fit(specification, held, **results, _certify=lambda: Certificate(**content["certificate"]))
+    if batches and batches["information"] and np.array_equal(batches["information"]["x"], fit.x):
+        vars(fit)["information"] = Information(**batches["information"])
+    return fit
+
+
+class _WithoutRows:
+    """The surrogate of a saved fit from batches: the structure that the first batch shows, but no pass."""
+
+    in_memory = False
+
+    def __init__(self, first: ModelSurrogate, n_obs: float, sizes: Mapping[str, Any]) -> None:
+        self._first, self.graph = first, _Outline(first.graph.model, n_obs)
+        vars(self).update(sizes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("at", "runners", "parts", "on_rows"):
+            _refuse()
+        return getattr(self._first, name)
+
+
+@dataclass(frozen=True)
+class _Outline:
+    model: Model
+    n_obs: float
+
+    @property
+    def roots(self) -> NoReturn:
+        _refuse()
+
+
+def _refuse() -> NoReturn:
+    raise DataError(
+        "This fit was made from batches, so its file does not hold the data. Pass the model's arguments, as in "
+        "fit.marginals(x). To keep standard errors, read fit.stderr before saving."
+    )
 
 
 def _coordinates(surrogate: ModelSurrogate, x: Vector, params: dict[str, list[Any]]) -> Vector:

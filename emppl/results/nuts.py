@@ -115,7 +115,7 @@ class _Sampler:
             advance = compiled(self._advance).lower(states[0], first.centre, first.root, self.data).compile()  # type: ignore[attr-defined]
 
         def chain(start: _Start, state: Any) -> Any:
-            stretches = []
+            stretches: list[Any] = []
             while len(stretches) * STRETCH < total and not stopped.is_set():
                 state, record = call(advance, state, start.centre, start.root, self.data)
                 stretches.append(to_host(record))
@@ -131,7 +131,7 @@ class _Sampler:
                 chains = list(threads.map(chain, starts, states))
             finally:
                 stopped.set()
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
         return jax.tree.map(lambda *each: np.stack(each), *chains)  # type: ignore[no-any-return]
 
     def _begin(self, start: _Start, data: Any) -> Any:

@@ -35,8 +35,10 @@ def starts(table: pd.DataFrame) -> "Figure":
     for (fate, own), marker in zip(finite.groupby("fate", sort=False), "oXs^vDP*", strict=False):
         axes.plot(own["rank"], own["excess"], marker, label=f"{fate} ({len(own)})")
     axes.axhline(0, color="0.6", linewidth=0.8, zorder=0)
-    axes.set_yscale("symlog", linthresh=1)
-    axes.set_ylim(min(2 * finite["excess"].min(), -0.2), max(2 * finite["excess"].max(), 1))
+    if finite["excess"].abs().max() > 100:
+        axes.set_yscale("symlog", linthresh=1)
+    # Keeps rounding among starts that agree from filling the figure.
+    axes.update_datalim([(1, 1)])
     title = f"{table['best'].sum()} of {len(table)} starts reached the best objective"
     axes.set(title=title, xlabel="starts, best first", ylabel="objective above the best")
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -13,23 +14,40 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from emppl.errors import DataError
+from emppl.algorithms.curvature import DENSE_LIMIT
+from emppl.errors import DataError, FitError
+from emppl.protocol import Vector
 from emppl.results.encoding import Encoder, decode
+from emppl.surrogate import ModelSurrogate
 
 if TYPE_CHECKING:
     from emppl.results.fit import Fit
 
 FORMAT, FORMAT_VERSION = "emppl fit", 1
 # The fields of a `Fit` and of its `Specification` that are stored as they are.
-RESULTS = ("x", "method", "log_likelihood", "objective", "converged", "n_iter", "n_passes", "history", "starts")
-OPTIONS = ("priors", "fixed", "integrate", "maximize")
+RESULTS = (
+    "x",
+    "method",
+    "log_likelihood",
+    "objective",
+    "converged",
+    "n_iter",
+    "n_passes",
+    "history",
+    "starts",
+    "integration_error",
+)
+OPTIONS = ("priors", "fixed", "integrate", "maximize", "refinement")
 
 
 def save(fit: "Fit", path: str | os.PathLike[str]) -> None:
     """Write all that `load` needs. The file appears whole or not at all."""
     import h5netcdf
 
-    args, kwargs = fit.surrogate.space.model.arguments
+    surrogate = fit.surrogate
+    args, kwargs = surrogate.space.model.arguments
+    # Of a fit from batches, the file holds the first batch, which is enough to read the model and to recognize it.
+    witness = surrogate if surrogate.in_memory else fit.specification.surrogate((args, kwargs))
     content = {
         "model": getattr(fit.specification.model, "__name__", "a model"),
         "args": args,
@@ -37,6 +55,8 @@ def save(fit: "Fit", path: str | os.PathLike[str]) -> None:
         # A pytree's structure is the model's to give.
         "params": {name: jax.tree.leaves(value) for name, value in fit.params.items()},
         "certificate": asdict(fit.certificate),
+        "fingerprint": fingerprint(witness, fit.x),
+        "batches": None if surrogate.in_memory else _without_rows(fit),
         **{name: getattr(fit.specification, name) for name in OPTIONS},
         **{name: getattr(fit, name) for name in RESULTS},
     }
@@ -56,6 +76,25 @@ def save(fit: "Fit", path: str | os.PathLike[str]) -> None:
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         os.replace(draft, path)
+
+
+def fingerprint(surrogate: ModelSurrogate, x: Vector) -> dict[str, float]:
+    """Numbers that another model would all but surely not give on the same arguments."""
+    with np.errstate(all="ignore"):
+        bound = surrogate.at(x)
+    return {"log-likelihood": bound.log_likelihood, "objective": bound.objective}
+
+
+def _without_rows(fit: "Fit") -> dict[str, Any]:
+    """What only passes over all the batches can give."""
+    surrogate = fit.surrogate
+    # Beyond the certificate's own limit, saving does not start the two passes for each coordinate.
+    wanted = "information" in vars(fit) or (len(fit.x) <= DENSE_LIMIT and fit.converged)
+    information = None
+    with suppress(FitError, DataError):
+        information = asdict(fit.information) if wanted else None
+    sizes = {"cost": tuple(surrogate.cost), "n_rows": surrogate.n_rows}
+    return {"n_obs": surrogate.graph.n_obs, "sizes": sizes, "information": information}
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import scipy.optimize
 from numpyro.distributions import Distribution
 
 from emppl.algorithms.problem import Matrix
-from emppl.errors import FitError, ModelError
+from emppl.errors import DataError, FitError, ModelError
 from emppl.graph.tracing import HANDLER_LOCK
 from emppl.protocol import Vector
 from emppl.surrogate.compiling import call, compiled, to_device
@@ -34,13 +35,16 @@ class Target:
     """
 
     def __init__(self, fit: "Fit", priors: Mapping[str, Any]) -> None:
+        if not fit.surrogate.in_memory:
+            raise DataError("NUTS needs the data in memory, and this fit was made from batches. Use fit on a sample.")
         self.information, self.surrogate, space = fit.information, fit.surrogate, fit.surrogate.space
         sampled = {site.name for site in space.model.sites if site.role == "prior"}
         if sampled and not fit.specification.priors:
             self.surrogate = replace(fit.specification, priors=True).surrogate(space.model.arguments)
         self._given = self._checked(priors, sampled)
         self._centre, self._precision = np.zeros((2, space.size))
-        self.priors, charted = {}, []
+        self.priors: dict[str, str] = {}
+        charted = []
         for position, (block, part) in enumerate(zip(space.blocks, space.coordinates.slices, strict=True)):
             if part.start == part.stop:
                 continue
@@ -60,7 +64,7 @@ class Target:
 
         def value(x: Any) -> Any:
             values, log_jacobian = self._values(x)
-            given = sum(prior.log_prob(values[position]).sum() for position, prior in self._given.items())
+            given = sum(_log_prior(prior, values[position]) for position, prior in self._given.items())
             return log_jacobian + given - 0.5 * (self._precision * (x - self._centre) ** 2).sum()
 
         return jax.value_and_grad(value)(x)
@@ -136,9 +140,16 @@ class Target:
         """Round numbers, so that the verdict can state them exactly."""
         values = self.information.x[cells] if len(cells) else np.zeros(1)
         centre, spread = (values.max() + values.min()) / 2, np.ptp(values)
-        unit = self.information.scales[cells].max() if len(cells) else 1.0
+        errors = np.linalg.norm(self.information.root[:, cells], axis=0)
+        # Where most information is missing, a standard error can exceed that of one complete observation.
+        unit = np.maximum(self.information.scales[cells], WIDTH * errors).max() if len(cells) else 1.0
         scale = float(f"{max(LOG_WIDTH, spread) if logarithmic else WIDTH * max(unit, spread / 2):.2g}")
         # Log-odds change sign when labels switch, which only a prior about 0 allows.
         if not logarithmic and abs(centre) < scale / 2:
             return 0.0, scale
         return round(float(centre), 1 - int(np.floor(np.log10(scale)))) + 0.0, scale
+
+
+def _log_prior(prior: Any, value: Any) -> Any:
+    """Without validation, NumPyro gives any number outside the support."""
+    return jnp.where(prior.support(value), prior.log_prob(value), -jnp.inf).sum()

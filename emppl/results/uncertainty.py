@@ -56,8 +56,8 @@ class Information:
         return self.x + noise @ self.root, -0.5 * (noise**2).sum(1)
 
 
-def observed_information(surrogate: Surrogate, x: Vector, converged: bool) -> Information:
-    """Measure the curvature of the objective at ``x``, and sort its directions."""
+def observed_information(surrogate: Surrogate, x: Vector, objective: float, converged: bool) -> Information:
+    """Measure the curvature at ``x``, where a fit reached this `objective`, and sort its directions."""
     if len(x) > MOST_COORDINATES:
         raise FitError(
             f"The model has {len(x):,} coordinates, and the observed information is measured for at most "
@@ -69,6 +69,11 @@ def observed_information(surrogate: Surrogate, x: Vector, converged: bool) -> In
     if not len(x) or collapse_of(bound) or getattr(bound, "unbounded", None):
         return Information(x, nothing, nothing, {"degenerate": np.eye(len(x))}, np.zeros_like(x), x, np.ones_like(x))
     problem = Problem.of(surrogate, bound)
+    if objective - bound.objective > 1e-6 * (abs(objective) + problem.weight(bound)):
+        raise FitError(
+            "The fit's method added a penalty, whose kinks have no curvature to give standard errors. Refit without "
+            "it, with fixed= holding the cells that it set to 0."
+        )
     curvature = measure_curvature(problem, bound, dense=True)
     positive = curvature.values > curvature.resolution
     curved = curvature.directions[positive]

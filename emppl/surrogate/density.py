@@ -9,7 +9,7 @@ import numpy as np
 
 from emppl.graph.program import Constants, Program
 from emppl.surrogate.charts import CHARTS
-from emppl.surrogate.compiling import to_device
+from emppl.surrogate.compiling import call, to_device
 from emppl.surrogate.derived import ModelSurrogate
 from emppl.surrogate.expectation import Totals
 from emppl.surrogate.quantities import free_cells
@@ -53,7 +53,7 @@ def traced_values(space: Space, charted: Collection[int]) -> Callable[[Any], tup
     """
     blocks, constants = space.blocks, Constants()
     own = [node for position in charted if (node := blocks[position].log_jacobian) is not None]
-    program = Program.of([*(block.value for block in blocks), *own], [], constants)
+    program = call(Program.of, [*(block.value for block in blocks), *own], [], constants)
     cells, arrays = to_device((space.cells, constants.arrays))
     free = free_cells(space)
 

@@ -63,7 +63,7 @@ class Quantities:
             for path, node in jax.tree.leaves_with_path(tree)
         }
         self.size, constants = count_cells(self.sites), Constants()
-        self._function = _compiled(space.coordinates, Program.of([*self.arrays.values()], [], constants))
+        self._function = _compiled(space.coordinates, call(Program.of, [*self.arrays.values()], [], constants))
         self._data = to_device((space.cells, constants.arrays))
         self._batch = int(np.clip(BATCH_NUMBERS // max(self.size, space.size, 1), 1, LONGEST_BATCH))
 
