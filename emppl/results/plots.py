@@ -38,11 +38,12 @@ def starts(table: pd.DataFrame) -> "Figure":
     if finite["excess"].abs().max() > 100:
         axes.set_yscale("symlog", linthresh=1)
     # Keeps rounding among starts that agree from filling the figure.
-    axes.update_datalim([(1, 1)])
+    if finite["excess"].abs().max() < 1:
+        axes.set_ylim(-1.1 if finite["excess"].min() < -0.1 else -0.15, 1.1)
     title = f"{table['best'].sum()} of {len(table)} starts reached the best objective"
     axes.set(title=title, xlabel="starts, best first", ylabel="objective above the best")
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    axes.legend(frameon=False)
+    axes.legend()
     return figure
 
 
