@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from emppl import families, theory
+from emppl import families, study, theory
 from emppl.algorithms import (
     EM,
     GD,
@@ -46,8 +46,8 @@ __all__ = [
     "ModelError",
     "Options",
     "Proximal",
-    "Stochastic",
     "Selection",
+    "Stochastic",
     "Surrogate",
     "VarianceReduced",
     "em",
@@ -55,5 +55,6 @@ __all__ = [
     "load",
     "minimize",
     "select",
+    "study",
     "theory",
 ]

@@ -105,7 +105,7 @@ class Fit:
         return self._posterior(args, kwargs).scores()
 
     def latent_moments(self, /, *args: Any, **kwargs: Any) -> dict[str, Moments]:
-        """The posterior ``mean`` and ``sd`` of each continuous latent, and of each site whose gaps are integrated out."""
+        """The posterior ``mean`` and ``sd`` of each continuous latent, and of sites whose gaps are integrated out."""
         return self._posterior(args, kwargs).moments()
 
     def sample_latents(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
