@@ -1,7 +1,7 @@
 """Batches as a model's arguments: reading them, cutting rows out of them, and joining them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,6 +14,8 @@ from emppl.surrogate.compiling import to_device
 
 T = TypeVar("T")
 _ARRAYS = (np.ndarray, jax.Array, pd.DataFrame, pd.Series)
+# One thread for all passes: the C allocator keeps the freed memory of each thread apart, so new ones would add up.
+_READER = ThreadPoolExecutor(1, thread_name_prefix="emppl-reader")
 
 
 class Source:
@@ -52,11 +54,13 @@ class Source:
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
     """The same items, each made on another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1, thread_name_prefix="emppl-reader") as reader:
-        coming = reader.submit(next, items, None)
+    coming = _READER.submit(next, items, None)
+    try:
         while (item := coming.result()) is not None:
-            coming = reader.submit(next, items, None)
+            coming = _READER.submit(next, items, None)
             yield item
+    finally:
+        wait([coming])
 
 
 def is_array(leaf: Any) -> bool:
