@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from emppl.surrogate.compiling import call, compiled, to_host
 from emppl.surrogate.rows import Rows
 
-_BY_DEVICE, _EVERYWHERE = PartitionSpec("devices"), PartitionSpec()  # type: ignore[no-untyped-call]
+_BY_DEVICE, _EVERYWHERE = PartitionSpec("devices"), PartitionSpec()
 
 
 class Tuning(NamedTuple):
