@@ -5,6 +5,12 @@ class ModelError(ValueError):
     """The model cannot be fitted exactly as it is written."""
 
 
+# The remedy that ends every refusal to integrate a continuous latent.
+MAXIMIZE_INSTEAD = (
+    "A continuous site that is to be a parameter with a prior belongs in maximize=, and not in integrate=."
+)
+
+
 class DataError(ValueError):
     """The data do not fit the model's declarations."""
 

@@ -17,10 +17,9 @@ from emppl.algorithms import METHODS, Method, Status
 from emppl.batches import Hosts, PooledSurrogate, Source, local_shards
 from emppl.errors import ConvergenceWarning
 from emppl.results import Fit
-from emppl.results.specification import Specification, generator, integration_error
+from emppl.results.specification import Specification, generator
 from emppl.search import Outcome, Settings, solve
 from emppl.surrogate import ModelSurrogate
-from emppl.surrogate.derived import SETTLED
 
 
 @dataclass(frozen=True)
@@ -155,12 +154,12 @@ class Estimator:
         settings = Settings(options.method, starts, options.tol, options.max_iter, options.progress, options.checkpoint)
         init, rng, error = None if init is None else dict(init), generator(options.seed), 0.0
         outcome = solve(surrogate, init, settings, rng)
-        while surrogate.is_approximate and outcome.run.descent.status is not Status.INTERRUPTED:
-            finer, x = derive(specification.finer()), outcome.run.descent.x
-            error = integration_error(surrogate, finer, x)
-            if not error > SETTLED:
+        while outcome.run.descent.status is not Status.INTERRUPTED:
+            x = outcome.run.descent.x
+            specification, finer, error = specification.settled(derive, surrogate, x)
+            if finer is surrogate:
                 break
-            specification, surrogate, settings = specification.finer(), finer, replace(settings, checkpoint=None)
+            surrogate, settings = finer, replace(settings, checkpoint=None)
             if settings.converges:
                 again = solve(finer, finer.space.params(x), replace(settings, starts=None), rng)
                 outcome = replace(again, starts=outcome.starts, n_passes=outcome.n_passes + again.n_passes)

@@ -63,6 +63,15 @@ class Collapsible(Protocol):
 
 
 @runtime_checkable
+class Approximate(Protocol):
+    """A surrogate whose objective has an error beyond rounding, within which descent is judged by the gradient."""
+
+    @property
+    def noise(self) -> float:
+        """A bound on that error."""
+
+
+@runtime_checkable
 class Counted(Protocol):
     """A surrogate that counts its passes over the data, those inside its bounds' methods included."""
 

@@ -130,7 +130,7 @@ FORMS = {
     covariate_and_counter: (Y,),
     factorial: (Y,),
     autoregressive: (noise("y", T),),
-    mixture_of_chains: (with_gaps(codes("symbols", 3, 4, 2), (1, 0), (3, 1)),),
+    mixture_of_chains: (with_gaps(codes("symbols", 3, 4, 2), (0, 0), (1, 0), (2, 1), (3, 1)),),
     ragged_hmm: (with_gaps(noise("y", 4, 3), (1, 0)), np.ones((4, 3), bool)),
 }
 

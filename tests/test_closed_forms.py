@@ -235,7 +235,7 @@ def first_step(model):
 def test_closed_form_update(model, name):
     responsibilities, fit = first_step(model)
     assert_allclose(fit.params[name], CLOSED_FORMS[model][name](responsibilities), rtol=1e-8, atol=1e-12)
-    assert update_of(fit, name) == "closed form"
+    assert update_of(fit, name) == ("weighted least squares" if name == "normal_centre" else "closed form")
 
 
 def test_categorical_logits_are_updated_up_to_a_shift():

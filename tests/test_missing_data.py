@@ -23,6 +23,7 @@ from models import (
     with_gaps,
 )
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.contrib.control_flow import scan
 from scipy import stats
 from scipy.special import logsumexp, softmax
 
@@ -178,14 +179,17 @@ def test_nan_covariate_is_an_error_unless_its_reader_is_missing():
     assert_same_fit(em_steps(mixture_of_regressions, x, y), em_steps(mixture_of_regressions, np.nan_to_num(x), y))
 
 
-def test_missing_continuous_value_that_others_read_is_refused():
-    def model(x, y):
-        with numpyro.plate("rows", len(y)):
-            x = numpyro.sample("dose", dist.Gamma(positive("shape"), 1.0), obs=x)
-            numpyro.sample("y", dist.Normal(real("slope") * x, 1.0), obs=y)
+def test_gap_that_the_next_step_of_a_scan_reads_is_refused():
+    def model(y):
+        slope = real("slope")
+        scan(lambda previous, y_t: (numpyro.sample("level", dist.Normal(slope * previous), obs=y_t), None), 0.0, y)
 
-    with pytest.raises((emppl.ModelError, emppl.DataError), match="dose"):
-        evaluate(model, np.abs(GAPPY), X)
+    with pytest.raises(emppl.ModelError, match=r"'level'.*scan"):
+        evaluate(model, with_gaps(X, 4))
+    # Gaps at the end are read only by other gaps.
+    assert_allclose(
+        evaluate(model, with_gaps(X, slice(15, None))).log_likelihood, evaluate(model, X[:15]).log_likelihood
+    )
 
 
 def test_imputing_leaves_the_callers_array_alone():

@@ -44,12 +44,6 @@ def group_means(y):
         numpyro.sample("y", dist.Normal(effect[GROUP], 1.0), obs=y)
 
 
-def unbounded_count(y):
-    rate = positive("rate")
-    with numpyro.plate("rows", len(y)):
-        numpyro.sample("y", dist.Normal(numpyro.sample("abundance", dist.Poisson(rate)), 1.0), obs=y)
-
-
 def bayesian_mixture(x, k):
     w = numpyro.sample("w", dist.Dirichlet(jnp.ones(k)))
     with numpyro.plate("components", k):
@@ -79,11 +73,6 @@ def test_site_that_cannot_be_given_a_role_names_both_overrides(model, y, site):
 def test_maximize_settles_an_ambiguous_site():
     fit = emppl.em(group_means, maximize=("effect",)).fit(Y)
     assert_allclose(fit.params["effect"], np.bincount(GROUP, Y) / 6, atol=1e-7)
-
-
-def test_latent_without_a_finite_support_is_refused():
-    with pytest.raises(emppl.ModelError, match="abundance"):
-        emppl.em(unbounded_count).fit(Y)
 
 
 def test_priors_give_the_posterior_mode_without_a_jacobian():

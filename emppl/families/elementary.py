@@ -9,7 +9,7 @@ import numpy as np
 # The bits of sqrt(1/2). Mantissas are taken between it and its double, where the series converges fastest.
 _LOWEST_MANTISSA = 0x3FE6A09E667F3BCD
 # Fewer entries are not worth the longer compilation.
-_MANY = 512
+_MANY = 32
 
 
 @jax.custom_jvp
@@ -18,7 +18,8 @@ def _series(x: Any) -> Any:
     exponent = (bits - _LOWEST_MANTISSA) >> 52
     mantissa = jax.lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
-    square, series = ratio * ratio, 2 / 21
+    square = ratio * ratio
+    series: Any = 2 / 21
     for power in range(19, 0, -2):
         series = series * square + 2 / power
     # That is 2 atanh(ratio). Adding 0 * x keeps a NaN.

@@ -81,7 +81,8 @@ class Gaussian(Family):
     def _precision(args: Arguments, stats: Statistics) -> tuple[Array, Array]:
         floor = least_variance(args["loc"], stats.resolution)
         offset = args["loc"] - stats.centre
-        return stats.count / 2, squared_deviations(stats.count, *jnp.unstack(stats.sums, axis=-1), offset, floor) / 2
+        first, second = jnp.unstack(stats.sums, axis=-1)
+        return stats.count / 2, squared_deviations(stats.count, first, second, offset, floor) / 2
 
 
 @register(dist.Normal)

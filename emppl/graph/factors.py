@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from emppl.errors import ModelError
+from emppl.errors import MAXIMIZE_INSTEAD, ModelError
 from emppl.families import Family
 from emppl.families.normal import Normal
 from emppl.graph import checks, host
@@ -146,8 +146,7 @@ def _split(coupled: Coupled, reader: Site, sites: Sequence[Site], split: dict[La
     if latent.continuous and entries > MOST_DIMENSIONS:
         raise ModelError(
             f"Site {reader.name!r} reads {entries} entries of the continuous latent {record.name!r} at once, and at most "
-            f"{MOST_DIMENSIONS} dimensions can be integrated out. Let each row read only its own latent, or treat it as a "
-            f"parameter with maximize=[{record.name!r}]."
+            f"{MOST_DIMENSIONS} dimensions can be integrated out. Let each row read only its own. {MAXIMIZE_INSTEAD}"
         )
     if (entries > MOST_ENTRIES and not latent.continuous) or split[latent].issuperset(coupled.axes):
         raise ModelError(

@@ -101,7 +101,7 @@ def _copy(value: Any) -> Any:
 def _plain(value: Any) -> Any:
     """Containers of numbers as NumPy arrays; other things as they are."""
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan) if np.ma.is_masked(value) else _widen(value.data)
+        return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else _widen(value.data)
     if isinstance(value, pd.Series | pd.DataFrame):
         array = value.to_numpy()
     elif isinstance(value, np.ndarray):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from emppl.errors import ModelError
+from emppl.errors import MAXIMIZE_INSTEAD, ModelError
 from emppl.graph import host
 from emppl.graph.factors import Factor, Variable
 from emppl.graph.nodes import Free
@@ -181,7 +181,7 @@ class _Nesting:
             raise ModelError(
                 f"Sites {child.latent.site.name!r} and {parent.latent.site.name!r} are crossed: a row of each meets "
                 "several rows of the other, which couples them all, so no exact sum is affordable. Nest one inside "
-                "the other, or make one of them a parameter (maximize=, if it is continuous)."
+                f"the other, or make one of them a parameter. {MAXIMIZE_INSTEAD}"
             )
 
 

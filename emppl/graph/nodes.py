@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from emppl.families import linalg
 
@@ -84,7 +84,7 @@ class Operation:
             if primitive.name in _FACTORIZATIONS:
                 return [_FACTORIZATIONS[primitive.name](*operands, **params)]
             result = primitive.bind(*operands, **primitive.get_bind_params(params))
-            return result if primitive.multiple_results else [result]  # type: ignore[no-any-return]
+            return result if primitive.multiple_results else [result]
 
         return cls(primitive.name, function, params, primitive)
 
@@ -173,7 +173,7 @@ def flatten(closed: Any, arguments: Sequence[Node], marker: Callable[[str, Node]
         env[var] = Leaf(var.aval.shape, var.aval.dtype) if traced else Data(_to_host(const, var.aval.dtype))
 
     def read(var: Any) -> Node:
-        return Data(_to_host(var.val, var.aval.dtype), literal=True) if isinstance(var, Literal) else env[var]
+        return Data(_to_host(var.val, var.aval.dtype), literal=True) if hasattr(var, "val") else env[var]
 
     for equation in jaxpr.eqns:
         inputs = [read(var) for var in equation.invars]

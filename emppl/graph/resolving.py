@@ -33,6 +33,8 @@ class _Resolver:
     def __init__(self, traced: Trace, treatment: Treatment) -> None:
         self.traced, self.treatment = traced, treatment
         self.meanings: dict[str, Callable[[], Node]] = {}
+        # For each settled site: which coordinates were seen, and further log-densities.
+        self._extras: dict[Site, tuple[Any, list[Node]]] = {}
         self.resolve = Rewriter(self._meaning)
         self.sites = [Site(record, _role(record, treatment)) for record in traced.records]
         self.declarations = sorted(
@@ -49,6 +51,8 @@ class _Resolver:
         blocks = [self._declare(position, d) for position, d in enumerate(self.declarations)]
         for site in self.sites:
             self._settle(site)
+        for site in self.sites:
+            self._resolve_densities(site)
         finished = [finish() for finish in blocks]
         structures = {d.name: self.traced.structures.get(d.name, jax.tree.structure(0)) for d in self.declarations}
         parameters = [
@@ -61,6 +65,11 @@ class _Resolver:
         return Model(self.sites, finished, parameters, deterministic, self.traced.arguments, self.treatment)
 
     def _meaning(self, marker: Marker) -> Node:
+        if marker.label not in self.meanings:
+            # In a scan, a site can read the previous step of one that comes after it.
+            self._settle(site := next(s for s in self.sites if marker.label == label("value", s.record.number)))
+            if marker.label not in self.meanings:
+                raise ModelError(f"The mask or data of site {site.name!r} depends on its own past. Pass them in xs.")
         node = self.meanings[marker.label]()
         if node.dtype != marker.dtype:
             node = apply(lambda array: array.astype(marker.dtype), node)
@@ -87,7 +96,9 @@ class _Resolver:
         return finish
 
     def _settle(self, site: Site) -> None:
-        record = site.record
+        if site in self._extras:
+            return
+        record, self._extras[site] = site.record, (None, [])
         for mask in map(self.resolve, record.masks):
             if mask.sources:
                 site.gates += (mask,)
@@ -108,6 +119,10 @@ class _Resolver:
             extra = self._integrate(site)
         else:
             site.value = self.resolve(Marker(label("value", record.number), Leaf(_whole(record), np.dtype(float))))
+        self._extras[site] = seen, extra
+
+    def _resolve_densities(self, site: Site) -> None:
+        record, (seen, extra) = site.record, self._extras[site]
         site.densities = (
             *jax.tree.map(self.resolve, record.densities),
             *(Density({"log_prob": node}) for node in extra),

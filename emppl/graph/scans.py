@@ -34,9 +34,10 @@ def unroll(recorder: Any, msg: dict[str, Any]) -> Any:
     length = len(jax.tree.leaves(xs)[0]) if length is None else length
     if not length:
         raise DataError("A scan has no steps. Pass at least one.")
-    first, structure = jax.tree.flatten(init)
-    first = [jnp.asarray(leaf) for leaf in first]
-    number, steps, seen = next(recorder.ledger.numbers), (jnp.arange(length), xs), {}
+    first = [jnp.asarray(leaf) for leaf in jax.tree.leaves(init)]
+    structure: Any = jax.tree.structure(init)
+    seen: dict[str, Any] = {}
+    number, steps = next(recorder.ledger.numbers), (jnp.arange(length), xs)
 
     def step(carry: list[Any], row: Any) -> list[Any]:
         inner = recorder.within(row[0])
@@ -109,7 +110,8 @@ def _memory(traced: Any, size: int, records: dict[str, Record]) -> tuple[list[in
     if remembered:
         raise ModelError(
             f"The carry of the scan remembers every past value of {', '.join(map(repr, remembered))}: its memory is "
-            "unbounded, so the sum over it grows exponentially. Carry only the last few states, or functions of them."
+            "unbounded, so the sum over it grows exponentially. Carry only the last few states, or functions of them. "
+            "Masked steps at the end of a sequence need no jnp.where to hold the carry."
         )
     depth, pending = 0, ~cyclic
     while pending.any():

@@ -55,8 +55,8 @@ def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
                 if not isinstance(error, _NEEDS_A_VALUE):
                     break
     # The attempt that got furthest met the real fault.
-    _, latest, error = max(failures, key=lambda failure: failure[0])
-    raise _explained(error, latest)
+    _, latest, furthest = max(failures, key=lambda failure: failure[0])
+    raise _explained(furthest, latest)
 
 
 def _trace_modules(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eager: bool) -> Trace:
@@ -70,7 +70,7 @@ def _trace_modules(model: Callable[..., Any], arguments: Arguments, ledger: Ledg
 
 
 def _trace(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eager: bool) -> Trace:
-    structure = None
+    structure: Any = None
 
     def run(anchor: Any) -> list[Any]:
         nonlocal structure
@@ -90,7 +90,7 @@ def _trace(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eage
         return nodes.Marker(name, operand) if name.startswith("emppl:") else operand
 
     results = nodes.flatten(traced, [nodes.Data(np.zeros((), int))], marker)
-    records, declarations, deterministic = jax.tree.unflatten(structure, results)  # type: ignore[arg-type]
+    records, declarations, deterministic = jax.tree.unflatten(structure, results)
     structures = {name: jax.tree.structure(value) for name, value in ledger.parameters.items()}
     return Trace(records, declarations, deterministic, structures, arguments)
 

@@ -118,14 +118,14 @@ def _count_steps(factors: Sequence[Factor], chains: Collection[int]) -> float:
 def _count_cells(observed: Sequence[Site], latents: Sequence[Site]) -> float:
     """The weighted cells of the coarsest latent at which anything is observed."""
     latent = min(latents, key=lambda site: np.prod(site.record.shape[: site.record.batch_rank]))
-    shape = latent.record.shape[: latent.record.batch_rank]
+    shape: Any = latent.record.shape[: latent.record.batch_rank]
     seen = np.zeros(shape, bool)
     for site in observed:
-        counts = _observed(site)
+        counts: Any = _observed(site)
         counts = np.broadcast_to(True if counts is None else counts, site.record.shape)
         counts = counts.reshape(counts.shape + (1,) * (len(shape) - counts.ndim))
-        seen |= counts.any(
-            tuple(a for a in range(counts.ndim) if a >= len(shape) or counts.shape[a] != shape[a]), keepdims=True
-        ).reshape([n if n == m else 1 for n, m in zip(counts.shape, shape, strict=False)])
+        finer = tuple(axis for axis, size in enumerate(counts.shape) if axis >= len(shape) or size != shape[axis])
+        counts = counts.any(finer, keepdims=True)
+        seen = seen | counts.reshape(counts.shape[: len(shape)])
     weight = 1.0 if latent.weight is None else latent.weight.reshape(latent.weight.shape[: len(shape)])
     return float((seen * weight).sum())

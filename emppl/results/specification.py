@@ -41,26 +41,26 @@ class Specification:
             refinement=self.refinement,
         )
 
-    def finer(self) -> "Specification":
-        """With more nodes for integrals, and more terms for infinite sums."""
-        return replace(self, refinement=self.refinement + 1)
+    def settled(
+        self, derive: Callable[["Specification"], ModelSurrogate], surrogate: ModelSurrogate, x: Vector
+    ) -> tuple["Specification", ModelSurrogate, float]:
+        """Refine integrals and infinite sums until the log-likelihood at ``x`` settles. Also gives its last change."""
+        specification = self
+        while surrogate.is_approximate:
+            finer = replace(specification, refinement=specification.refinement + 1)
+            following = derive(finer)
+            error = abs(following.sweep(x, x).log_likelihood - surrogate.sweep(x, x).log_likelihood)
+            if not error > SETTLED:
+                return specification, surrogate, error
+            specification, surrogate = finer, following
+        return specification, surrogate, 0.0
 
     def settled_on(self, arguments: Arguments, params: Mapping[str, Any]) -> tuple[ModelSurrogate, Vector]:
-        """A surrogate that is fine enough for new data at a fit's parameters, and their coordinates in it."""
+        """A surrogate for new data at a fit's parameters, and their coordinates in it."""
         specification = replace(self, fixed={}, priors=False)
         surrogate = specification.surrogate(arguments)
         x = surrogate.space.exactly(params)
-        while surrogate.is_approximate:
-            finer = (specification := specification.finer()).surrogate(arguments)
-            if not integration_error(surrogate, finer, x) > SETTLED:
-                break
-            surrogate = finer
-        return surrogate, x
-
-
-def integration_error(surrogate: ModelSurrogate, finer: ModelSurrogate, x: Vector) -> float:
-    """How much the log-likelihood at ``x`` changes under a finer rule."""
-    return abs(finer.sweep(x, x).log_likelihood - surrogate.sweep(x, x).log_likelihood)
+        return specification.settled(lambda finer: finer.surrogate(arguments), surrogate, x)[1], x
 
 
 def generator(seed: Any) -> np.random.Generator:

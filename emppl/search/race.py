@@ -1,6 +1,8 @@
 """Racing starts and moves against the best optimum so far, on data small enough to pass over thousands of times."""
 
+import itertools
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,12 @@ ROUGH_TOL, AGREEMENT = 1e-8, 5e-7
 # A run is judged after each stretch of iterations, and dropped if at its pace it would need this many more to lead.
 STRETCH, HORIZON = 5, 60
 FEWEST_STARTS, USUAL_STARTS, MOST_STARTS, CONFIRMATIONS = 6, 16, 40, 4
-MOST_MOVES = 1500
+# The fewest starts are enough if all of them agree, typically within this many iterations.
+EASY = 12
+# Moves end after this many failures in a row for each state, if the best optimum was confirmed and if it was not.
+BRIEF_PATIENCE, LONG_PATIENCE, MOST_FAILURES = 2, 20, 200
+# Beyond the fewest starts, a search ends once its passes have handled this many numbers: about half a minute.
+BUDGET = 8e9
 
 
 @dataclass(eq=False)
@@ -31,7 +38,7 @@ class Run:
 
     @property
     def fault(self) -> str | None:
-        return self.descent.collapse or self.descent.bound.unbounded  # type: ignore[attr-defined,no-any-return]
+        return self.descent.collapse or self.descent.bound.unbounded  # type: ignore[attr-defined]
 
     @property
     def rank(self) -> tuple[bool, bool, float]:
@@ -44,13 +51,9 @@ class Run:
         status = self.descent.status
         if self.fault:
             return "collapsed"
-        return (
-            "dropped"
-            if self.dropped
-            else "spike"
-            if self.handicap
-            else str(Status.CONVERGED if status is Status.RUNNING else status)
-        )
+        if self.dropped or self.handicap:
+            return "dropped" if self.dropped else "spike"
+        return str(Status.CONVERGED if status is Status.RUNNING else status)
 
 
 class Race:
@@ -119,12 +122,13 @@ class Race:
     def explore(self) -> None:
         """Move from the best optimum until many moves in a row fail: more, the fewer starts had found it."""
         groups, failures = self.starts.views.groups, 0
-        if not groups or self.agreeing == len(self.runs):
+        if not groups or self._is_easy():
             return
         states = sum(group.size - 1 for group in groups)
         moves = Moves(self.starts, self.best.descent.bound)  # type: ignore[arg-type]
-        for attempt in range(MOST_MOVES):
-            if failures >= min(states * (2 if self.agreeing >= CONFIRMATIONS else 20), 200):
+        for attempt in itertools.count():
+            patience = states * (BRIEF_PATIENCE if self.agreeing >= CONFIRMATIONS else LONG_PATIENCE)
+            if failures >= min(patience, MOST_FAILURES) or self._spent >= BUDGET:
                 return
             if self._try(moves.draw(attempt)):
                 moves, failures = Moves(self.starts, self.best.descent.bound), 0  # type: ignore[arg-type]
@@ -148,6 +152,13 @@ class Race:
             return count >= (1 if exact else 2) and (self.agreeing == count or count >= FEWEST_STARTS)
         if count < FEWEST_STARTS:
             return False
-        return (
-            self.agreeing == count or count >= MOST_STARTS or (count >= USUAL_STARTS and self.agreeing >= CONFIRMATIONS)
-        )
+        # Half of the budget is kept for moves, which do more than starts where there are many states.
+        confirmed = count >= USUAL_STARTS and self.agreeing >= CONFIRMATIONS
+        return confirmed or count >= MOST_STARTS or self._spent >= BUDGET / 2 or self._is_easy()
+
+    def _is_easy(self) -> bool:
+        return self.agreeing == len(self.runs) and median(run.descent.n_iter for run in self.runs) <= EASY
+
+    @property
+    def _spent(self) -> float:
+        return self.surrogate.n_passes * sum(runner.numbers for runner in self.starts.surrogate.runners)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from emppl.algorithms import Certificate, Descent, Progress, Status, certify, resolve_method
+from emppl.algorithms import SPESO, Certificate, Descent, Progress, Status, certify, measure_curvature, resolve_method
 from emppl.batches import Hosts, PooledSurrogate
 from emppl.errors import FitError
 from emppl.protocol import Vector
@@ -83,6 +83,12 @@ def solve(
             return outcome
 
 
+def _is_clear(race: Race) -> bool:
+    """Whether a subsample shows beyond doubt that its best run is no saddle, which spares the check on all the data."""
+    curvature = measure_curvature(race.surrogate, race.best.descent.bound) if not any(race.best.rank[:2]) else None
+    return curvature is not None and curvature.smallest > MARGIN / np.sqrt(race.surrogate.n_rows)
+
+
 class _Solver:
     def __init__(
         self, surrogate: ModelSurrogate, settings: Settings, rng: np.random.Generator, progress: Progress, hosts: Hosts
@@ -107,8 +113,10 @@ class _Solver:
     def race(self) -> Race:
         views, settings = search_views(self.at_hand, self.rng), self.settings
         if views.surrogate is not self.surrogate:
-            method = self.method if self._is_penalized else "accelerated"
-            return Race(Starts(views, self.rng), method, None, None, self.progress)
+            starts = Starts(views, self.rng)
+            for runner in self.surrogate.runners if self.surrogate.in_memory else ():
+                runner.compile_meanwhile(starts.pooled, "totals")
+            return Race(starts, self.method if self._is_penalized else "accelerated", None, None, self.progress)
         return Race(Starts(views, self.rng), self.method, settings.tol, settings.max_iter, self.progress)
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:
@@ -210,6 +218,8 @@ class _Solver:
             close = run.rank[:2] == race.best.rank[:2] and run.rank[2] - race.best.rank[2] <= 2 * MARGIN**2 * inflation
             if close and not run.dropped and not any(race.agree(run, other) for other in finalists):
                 finalists.append(run)
+        if self.settings.is_auto and isinstance(self.method, SPESO) and self.hosts.agreed(_is_clear(race)):
+            self.method = resolve_method("accelerated")
         return self._playoff([run.descent.x for run in finalists[:FINALISTS]])
 
     def _playoff(self, points: list[Vector]) -> Run:

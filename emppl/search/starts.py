@@ -10,6 +10,8 @@ from emppl.search.views import Group, Views
 
 # Every state keeps this much of every unit, so that no component starts on too few points, or at an exact 0.
 SOFTNESS = 1e-2
+# Starts follow the data. Against a strong prior, one M-step from the pooled fit would leave the states alike.
+EMPHASIS = 1e3
 POOLED_ROUNDS, START_ROUNDS = 60, 4
 # Features and rounds of k-means for successive starts. None is a random partition.
 _KINDS = (
@@ -56,7 +58,7 @@ class Starts:
         """The M-step from ``x`` for these responsibilities."""
         tilts = [np.log(own + softness / own.shape[1]) for own in responsibilities]
         with np.errstate(all="ignore"):
-            return self.surrogate.at(x, self.views.guides(tilts)).improved(START_ROUNDS)
+            return self.surrogate.at(x, self.views.guides(tilts, emphasis=EMPHASIS)).improved(START_ROUNDS)
 
     def jittered(self, x: Vector, size: float) -> Vector:
         """Numerical parameters can start on a symmetry, such as zero weights, that responsibilities do not break."""

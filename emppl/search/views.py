@@ -12,7 +12,6 @@ import scipy.ndimage
 from emppl.families.categorical import Categorical
 from emppl.graph.cells import columns_of
 from emppl.surrogate import ModelBound, ModelSurrogate
-from emppl.surrogate.compiling import to_device
 from emppl.surrogate.layout import PADDING
 from emppl.surrogate.parts import Part
 from emppl.surrogate.rows import digests
@@ -116,30 +115,33 @@ class Views:
         """For each group, (units, states)."""
         results = []
         for group in self.groups:
-            blocks = [
-                (self.surrogate.parts[m.part].rows, bound.details[m.part].posteriors[m.variable]) for m in group.members
-            ]  # type: ignore[union-attr]
-            stacked = np.concatenate(
-                [np.moveaxis(rows.unblocked(own), 1, -1).reshape(-1, group.size) for rows, own in blocks]
-            )
+            pieces = []
+            for member in group.members:
+                detail, rows = bound.details[member.part], self.surrogate.parts[member.part].rows
+                assert detail is not None
+                pieces.append(
+                    np.moveaxis(rows.unblocked(detail.posteriors[member.variable]), 1, -1).reshape(-1, group.size)
+                )
+            stacked = np.concatenate(pieces)
             results.append(np.nan_to_num(stacked) / np.maximum(np.nansum(stacked, 1, keepdims=True), 1e-300))
         return results
 
-    def guides(self, tilts: Sequence[Any], temperature: float = 0.0) -> list[Guide]:
+    def guides(self, tilts: Sequence[Any], temperature: float = 0.0, emphasis: float = 1.0) -> list[Guide]:
         """Guides that add each group's (units, states) log-weights, or nothing for None, to the tempered model."""
-        guides = [list(runner.neutral.tilts) for runner in self.surrogate.runners]
+        guides = [list(runner.neutral.tilts or ()) for runner in self.surrogate.runners]
         for group, tilt in zip(self.groups, tilts, strict=True):
             for member, own in zip(group.members, [] if tilt is None else group.split(tilt), strict=False):
                 guides[member.part][member.variable] = self.surrogate.parts[member.part].rows.blocked(
                     np.moveaxis(own, -1, 1)
                 )
-        return [Guide(to_device(temperature), own) for own in guides]
+        return [Guide(np.array(temperature), own, None, np.array(emphasis)) for own in guides]
 
 
 def _member(part: Part, number: int, variable: int, rows: Any, weight: Any) -> tuple[Member, Any]:
     source, laid = part.variables[variable]
     real = laid[rows] != PADDING
-    values, covariates, blocks = [np.zeros((*real.shape, 0))], [np.zeros((*real.shape, 0))], set()
+    values, covariates = [np.zeros((*real.shape, 0))], [np.zeros((*real.shape, 0))]
+    blocks: set[int] = set()
     for builder, term in zip(part.builders, part.plan.terms, strict=True):
         factor, placement = builder.factor, builder.placement
         if factor.observed is None or (variable, 0) not in (*term.scope, *term.gate_scope):
@@ -159,7 +161,7 @@ def _member(part: Part, number: int, variable: int, rows: Any, weight: Any) -> t
     key = (source.latent.size, frozenset(blocks) or source.latent)
     weights = real * np.reshape(weight, np.shape(weight) + (1,) * (real.ndim - 1) * np.ndim(weight))
     features = [np.concatenate(each, -1)[..., :MOST_FEATURES] for each in (values, covariates)]
-    return Member(number, variable, weights, *features, source.steps), key
+    return Member(number, variable, weights, features[0], features[1], source.steps), key
 
 
 def _by_unit(array: Any, presence: Any, shape: tuple[int, ...], placement: Any) -> Any:

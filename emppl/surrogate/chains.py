@@ -51,7 +51,7 @@ def _in_logs(algebra: Sum, first: Table, steps: Sequence[Table], depths: Mapping
     arrays, at_step = [(table.array, table.mask) for table in steps], algebra.for_steps()
     moving = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0) if array.shape[-2] > 1 else None, arrays)
 
-    @jax.checkpoint  # type: ignore[attr-defined]
+    @jax.checkpoint
     def step(carry: tuple[Any, Any], row: Any) -> tuple[tuple[Any, Any], None]:
         now = jax.tree.map(lambda whole, part: whole[..., 0, :] if part is None else part, arrays, row[1])
         tables = [Table(table.scope, *parts) for table, parts in zip(steps, now, strict=True)]

@@ -1,6 +1,6 @@
 """Closed-form M-steps: add each cell's evidence onto the parameter cell that it follows, and solve."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from emppl.surrogate.terms import Term
 # Beyond these log-odds, 1 - p is mostly rounding.
 LARGEST_ODDS = 32.0
 # From a matrix parameter to the covariance, and back.
-MATRIX_LINKS = {
+MATRIX_LINKS: dict[str, Callable[[Any], Any]] = {
     "covariance": lambda matrix: matrix,
     "precision": lambda matrix: (invert if isinstance(matrix, jax.Array) else np.linalg.inv)(matrix),
 }

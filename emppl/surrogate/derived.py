@@ -5,6 +5,7 @@ from copy import copy
 from functools import cached_property
 from math import prod
 from typing import Any, Self
+from weakref import WeakSet
 
 import jax
 import numpy as np
@@ -19,18 +20,24 @@ from emppl.surrogate.charts import CHARTS
 from emppl.surrogate.compiling import call, to_device, to_host
 from emppl.surrogate.expectation import Expectation, Totals
 from emppl.surrogate.matching import Updates, find_updates
-from emppl.surrogate.parts import Part, build_parts, loose_term
+from emppl.surrogate.parts import Part, build_parts, cost_of, loose_term
 from emppl.surrogate.passes import Runner
 from emppl.surrogate.rows import Rows
 from emppl.surrogate.rowwise import RowWise
 from emppl.surrogate.space import Space
 from emppl.surrogate.statistics import ModelStatistics
-from emppl.surrogate.sweep import Guide
+from emppl.surrogate.sweep import Guide, Sweep
+from emppl.surrogate.terms import Term
 
 # Newton's method is used on at most this many coordinates.
 MOST_NEWTON = 1000
 # How far inside their constraints projected parameters are kept.
 MARGIN = 1e-12
+# The error in the log-likelihood to which integrals and infinite sums are refined.
+SETTLED = 1e-4
+
+# Stands for the structures that have been compiled, for as long as they are cached.
+_SEEN: WeakSet[Any] = WeakSet()
 
 
 class ModelSurrogate:
@@ -41,16 +48,28 @@ class ModelSurrogate:
         n_passes: Passes over the data so far.
     """
 
-    # Whether `parts` hold all the data, and not just a sample of it.
+    # Whether the data is at hand in `parts`.
     in_memory = True
+    # The surrogate of which this one holds other rows.
+    _origin: "ModelSurrogate | None" = None
 
     def __init__(self, graph: Graph, fixed: Mapping[str, Any]) -> None:
         self.graph, self.space = graph, Space(graph.model, fixed)
         with jax.enable_x64(True):
             parts = [part for root in graph.roots for part in build_parts(root)]
+        self.runners = [
+            Runner(part, self.space.coordinates, *to_device((self.space.cells, part.constants))) for part in parts
+        ]
+        self._assemble(
+            [term for part in parts for term in part.plan.terms], [own for part in parts for own in part.constants]
+        )
+
+    def _assemble(self, terms: Sequence[Term], constants: Sequence[Any]) -> None:
+        """Add the priors and penalties to the terms that `builders` built."""
+        graph = self.graph
+        with jax.enable_x64(True):
             loose = [loose_term(factor) for factor in graph.loose]
-        terms = [term for part in parts for term in part.plan.terms]
-        self.factors = [builder.factor for part in parts for builder in part.builders] + graph.loose
+        self.factors = [builder.factor for builder in self.builders] + graph.loose
         outside = {len(terms) + i: factor.site.role == "prior" for i, factor in enumerate(graph.loose)}
         self.expectation = Expectation(
             self.space.coordinates,
@@ -58,24 +77,16 @@ class ModelSurrogate:
             tuple(number for number, is_prior in outside.items() if is_prior),
             tuple(number for number, is_prior in outside.items() if not is_prior),
         )
-        cells, by_part, by_loose, self._loose_totals = to_device(
-            (
-                self.space.cells,
-                [part.constants for part in parts],
-                [own for _, own, _ in loose],
-                [t for _, _, t in loose],
-            )
-        )
-        self.runners = [
-            Runner(part, self.space.coordinates, cells, own) for part, own in zip(parts, by_part, strict=True)
-        ]
-        self.data = cells, [own for part in by_part for own in part] + by_loose
-        self.n_passes = 0
+        self.data = to_device((self.space.cells, [*constants, *(own for _, own, _ in loose)]))
+        self._loose_totals = to_device([totals for _, _, totals in loose])
+        self.n_passes, self._is_new = 0, True
         # Whether every pass takes a guide and gives posteriors, so that a search compiles one kind of pass.
         self.guided = False
 
     def at(self, x: Vector, guides: list[Guide] | None = None) -> ModelBound:
         """The E-step at ``x``. With `guides`, one for each part, its posterior is theirs instead of the model's."""
+        if self.in_memory and self._is_new:
+            self._compile_side_by_side(np.asarray(x, float))
         return (NumericalBound if self.updates.numerical else ModelBound)(self, np.asarray(x, float), guides)
 
     def sweep(self, anchor: Vector, trial: Vector, guides: list[Guide] | None = None) -> Pass:
@@ -86,9 +97,23 @@ class ModelSurrogate:
         else:
             guides = guides or [runner.neutral for runner in self.runners]
             sweeps = [runner.run(anchor, trial, "guided", g) for runner, g in zip(self.runners, guides, strict=True)]
+        return Pass(sum(s.log_likelihood for s in sweeps), self._totals(sweeps), [s.detail for s in sweeps])
+
+    def _totals(self, sweeps: Sequence[Sweep]) -> Totals:
         totals = [own for sweep in sweeps for own in sweep.totals] + self._loose_totals
-        references = [own for sweep in sweeps for own in sweep.references] + [()] * len(self._loose_totals)
-        return Pass(sum(s.log_likelihood for s in sweeps), Totals(totals, references), [s.detail for s in sweeps])
+        return Totals(totals, [own for sweep in sweeps for own in sweep.references] + [()] * len(self._loose_totals))
+
+    def _compile_side_by_side(self, x: Vector) -> None:
+        """The M-step needs only the shapes of a pass, so one core compiles each."""
+        self._is_new = False
+        if (known := expectation.compiled_probe(self.expectation)) in _SEEN:
+            return
+        _SEEN.add(known)
+        mode, outlines = "guided" if self.guided else "totals", []
+        for runner in self.runners:
+            outlines.append(runner.outline(x, mode, runner.neutral if self.guided else None))
+            runner.compile_meanwhile(x, mode, runner.neutral if self.guided else None)
+        self.assess(x, self._totals(outlines))
 
     @property
     def parts(self) -> list[Part]:
@@ -98,10 +123,37 @@ class ModelSurrogate:
     def has_latents(self) -> bool:
         return any(part.variables for part in self.parts)
 
+    @property
+    def n_rows(self) -> int:
+        """The rows that a pass visits."""
+        return sum(part.rows.size for part in self.parts)
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        """The independent units, and the table entries of a pass."""
+        parts = self.parts
+        return sum(len(part.units) for part in parts), sum(p.rows.size * cost_of(p.plan).total for p in parts)
+
+    @property
+    def integrates(self) -> bool:
+        """Whether any latent is continuous."""
+        return any(site.latent and site.latent.integrated for site in self.graph.model.sites)
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether the likelihood depends on the number of nodes, or on where a sum is cut off."""
+        latents = [site.latent for site in self.graph.model.sites if site.latent and not site.latent.continuous]
+        return self.noise > 0 or any(latent.truncated or latent.integrated for latent in latents)
+
+    @cached_property
+    def noise(self) -> float:
+        """How far the objective may stray from its gradient, as the nodes of a quadrature move."""
+        return SETTLED * any(state.latent.adaptive for factor in self.factors for state in factor.states)
+
     def on_rows(self, rows: Sequence[Rows]) -> Self:
         """The surrogate for other rows, one set for each part: a subsample, say, or other weights."""
-        self._assessment  # noqa: B018 - found once, and then shared
         other = copy(self)
+        other._origin = self._origin or self
         other.runners = [runner.on(runner.part.with_rows(own)) for runner, own in zip(self.runners, rows, strict=True)]
         other.n_passes = 0
         return other
@@ -109,6 +161,8 @@ class ModelSurrogate:
     @cached_property
     def updates(self) -> Updates:
         """How each block of parameters is updated."""
+        if self._origin is not None:
+            return self._origin.updates
         probe = expectation.compiled_probe(self.expectation)
         return find_updates(self.expectation.terms, self.space, lambda raws: to_host(call(probe, raws, self.data)))
 

@@ -1,14 +1,16 @@
 """The expected log-posterior as compiled code: its value, derivatives and closed-form maximizer, from statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from emppl.families import Form
+from emppl.surrogate.charts import CHARTS
 from emppl.surrogate.closed_form import Rule, closed_updates, solve
 from emppl.surrogate.compiling import compiled
 from emppl.surrogate.expressions import Inputs
@@ -35,10 +37,23 @@ class Expectation:
     priors: tuple[int, ...]
     penalties: tuple[int, ...]
 
+    @property
+    def is_large(self) -> bool:
+        """Whether the statistics are many enough for optimized code to matter."""
+        pools = sum(prod(term.sizes + term.pools) for term in self.terms)
+        return max(pools, sum(self.coordinates.sizes)) > 300
+
     def inputs(self, raws: Sequence[Any], data: Any) -> list[Inputs]:
         cells, constants = data
         values = self.coordinates.values(raws, cells)
-        return [Inputs(values, own) for own in constants]
+        return [Inputs(values, own, traced={}) for own in constants]
+
+    def updated(self, inputs: list[Inputs], raws: Sequence[Any], data: Any, blocks: Collection[int]) -> list[Inputs]:
+        """With new values for some blocks. The others stay the same objects, so what they give is not traced again."""
+        values, cells = list(inputs[0].free), data[0]
+        for block in blocks:
+            values[block] = CHARTS[self.coordinates.domains[block]].forward(raws[block], *cells[block][-2:])
+        return [own._replace(free=values) for own in inputs]
 
     def each(self, inputs: Sequence[Inputs], totals: Totals) -> list[Any]:
         """Each term's expected log-density."""
@@ -82,23 +97,25 @@ def compiled_assessment(expectation: Expectation, rules: tuple[Rule, ...]) -> Ca
     def assess(x: Any, data: Any, maps: Any, totals: Totals) -> Any:
         (value, each), gradient = jax.value_and_grad(expectation.value, has_aux=True)(x, data, totals)
         raws = coordinates.raws(x, data[0])
-        collapsed = sum(flags.any() for flags in expectation.collapses(expectation.inputs(raws, data)).values())
-        unbounded = 0
+        inputs = expectation.inputs(raws, data)
+        collapsed = sum(flags.any() for flags in expectation.collapses(inputs).values())
+        unbounded: Any = 0
         for means in (True, False):
             stage = [
                 (rule, own) for rule, own in zip(rules, maps, strict=True) if (rule.form is Form.LOCATION) == means
             ]
             needed = {evidence.term for rule, _ in stage for evidence in rule.evidence}
-            rows = enumerate(zip(terms, expectation.inputs(raws, data), *totals, strict=True))
+            rows = enumerate(zip(terms, inputs, *totals, strict=True))
             statistics: Any = {number: term.statistics(*own) for number, (term, *own) in rows if number in needed}
             for rule, own in stage:
                 raws[rule.block], flag = solve(rule, own, raws[rule.block], terms, statistics)
-                unbounded = jnp.where(flag, rule.block + 1, unbounded)
+                unbounded = unbounded if flag is False else jnp.where(flag, rule.block + 1, unbounded)
+            inputs = expectation.updated(inputs, raws, data, {rule.block for rule, _ in stage}) if means else inputs
         outside = [sum(each[number] for number in numbers) for numbers in (expectation.priors, expectation.penalties)]
         header = jnp.array([value, *outside, collapsed, unbounded], float)
         return jnp.concatenate([header, gradient, coordinates.flat(raws, data[0])])
 
-    return compiled(assess)
+    return compiled(assess, optimize=expectation.is_large)
 
 
 @lru_cache(maxsize=128)
@@ -108,7 +125,7 @@ def compiled_hessian(expectation: Expectation) -> Callable[..., Any]:
     def hessian(x: Any, chosen: Any, data: Any, totals: Totals) -> Any:
         return jax.hessian(lambda part: expectation.value(x.at[chosen].set(part), data, totals)[0])(x[chosen])
 
-    return compiled(hessian)
+    return compiled(hessian, optimize=expectation.is_large or sum(expectation.coordinates.sizes) > 16)
 
 
 @lru_cache(maxsize=128)

@@ -22,6 +22,8 @@ class Inputs(NamedTuple):
     given: Sequence[Any] = ()
     # The values of the continuous latents at the nodes of their quadrature.
     nodes: Any = None
+    # Remembers each argument of a term by the parameter arrays that it reads, within one trace.
+    traced: dict[Any, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def mapped(function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
     long = [axis for axis in range(rank) if any(leaf.shape[axis] > 1 for leaf in leaves)]
 
     def flat(*each: Any) -> Any:
-        return function(*structure.unflatten(each))
+        return function(*jax.tree.unflatten(structure, each))
 
     vectorized: Any = flat
     for axis in reversed(long):

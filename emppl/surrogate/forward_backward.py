@@ -1,6 +1,6 @@
 """The forward-backward recursions in scaled probabilities, which answer NaN where they would not be exact.
 
-Possible states are never let underflow: they are held at `TINY`. That overstates them, so the result is right
+Possible states are never let underflow: they are held at `TINY`, and marked by a minus sign. That overstates them, so the result is right
 whenever the posterior gives the held states no weight, which the backward pass checks.
 
 A long chain is cut into pieces that run side by side. Each starts from a guess, and the guesses are replaced by the
@@ -22,6 +22,7 @@ TINY = 1e-200
 # Sequences that should run side by side, and the fewest steps that make a piece worth its warm-up.
 LANES, SHORTEST_PIECE, WARM_UP = 128, 512, 96
 MOST_SWEEPS = 4
+FEW_STATES = 6
 
 
 def count_pieces(length: int, sequences: int) -> int:
@@ -38,14 +39,18 @@ class _Steps(NamedTuple):
     live: Any  # false in the padding after the end
 
 
-def _probabilities(logs: Any, axis: int) -> tuple[Any, Any]:
-    top = jnp.expand_dims(fold(jnp.maximum, logs, axis), axis)
-    return jnp.where(logs < POSSIBLE, 0.0, jnp.maximum(jnp.exp(logs - top), TINY)), top
+def _filtered(predicted: Any, logs: Any) -> tuple[Any, Any]:
+    """Probabilities given one more observation, negative where they are held, and the log of their normalizer."""
+    top = fold(jnp.maximum, logs, 0)
+    joint = predicted * jnp.exp(logs - top)
+    joint = jnp.where((joint < TINY) & (predicted > 0) & (logs > POSSIBLE), -TINY, joint)
+    total = fold(jnp.add, jnp.abs(joint), 0)
+    return joint / jnp.where(total > 0, total, jnp.nan), log_of_positive(total) + top
 
 
 def _product(matrix: Any, vectors: Any) -> Any:
     """``matrix @ vectors``. Written out for few states, so that it fuses with the rest of a step."""
-    if len(matrix) > 6:
+    if len(matrix) > FEW_STATES:
         return matrix @ vectors
     return sum(matrix[:, k, None] * vectors[k] for k in range(len(matrix)))
 
@@ -63,28 +68,50 @@ def _uncut(array: Any, pieces: int, length: int) -> Any:
 
 
 def _sweep(step: Callable[..., Any], given: Any, guess: Any, steps: _Steps, floor: Any, *, reverse: bool) -> Any:
-    """Scan all lanes, where the first piece (the last, in reverse) starts from `given` and the others where their
-    neighbours end. Returns the end of each sequence and the scan's outputs."""
-    sequences, scan = given.shape[-1], partial(jax.lax.scan, step, reverse=reverse)
+    """Run all lanes through the steps. The first piece (the last, in reverse) starts from `given`, and the others
+    where their neighbours end.
+
+    `step` gives the next state, an array to keep and a pytree to add up. Returns the end of each sequence, the kept
+    arrays and the sums.
+    """
+    sequences, length = given.shape[-1], len(steps.values)
+    _, kept, added = jax.eval_shape(step, guess, jax.tree.map(lambda array: array[0], steps))
+
+    def run(start: Any, store: Any, first: int = 0) -> Any:
+        def advance(count: Any, carry: Any) -> Any:
+            time = length - 1 - count if reverse else count
+            at = partial(jax.lax.dynamic_index_in_dim, index=time, keepdims=False, allow_negative_indices=False)
+            state, keep, add = step(carry[0], jax.tree.map(at, steps))
+            if store is None:
+                return state, None, None
+            # In place: a long chain's arrays cost more to allocate than to fill.
+            stored = jax.lax.dynamic_update_index_in_dim(carry[1], keep, time, 0, allow_negative_indices=False)
+            return state, stored, jax.tree.map(jnp.add, carry[2], add)
+
+        sums = None if store is None else jax.tree.map(jnp.zeros_like, added)
+        return jax.lax.fori_loop(first, length, advance, (start, store, sums))
+
+    blank = jnp.zeros((length, *kept.shape))
     if guess.shape == given.shape:
-        return scan(given, steps)
+        return run(given, blank)
 
     def handed_on(ends: Any) -> Any:
         return jnp.concatenate([ends[:, sequences:], given] if reverse else [given, ends[:, :-sequences]], axis=1)
 
     def differs(starts: Any, ends: Any) -> Any:
-        return (jnp.abs(handed_on(ends) - starts) > 1e-13 * (starts + floor)).any()
+        return (jnp.abs(handed_on(ends) - starts) > 1e-13 * (jnp.abs(starts) + floor)).any()
 
     def again(carry: Any) -> Any:
-        starts = handed_on(carry[2])
-        return carry[0] + 1, starts, *scan(starts, steps)
+        return carry[0] + 1, handed_on(carry[2]), *run(handed_on(carry[2]), carry[3])
 
-    warm, _ = scan(guess, jax.tree.map(lambda array: array[:WARM_UP] if reverse else array[-WARM_UP:], steps))
-    blank = jax.tree.map(lambda kind: jnp.zeros(kind.shape), jax.eval_shape(scan, guess, steps)[1])
-    _, starts, ends, outputs = jax.lax.while_loop(
-        lambda carry: (carry[0] == 0) | ((carry[0] < MOST_SWEEPS) & differs(*carry[1:3])), again, (0, warm, warm, blank)
+    warm = run(guess, None, length - WARM_UP)[0]
+    _, starts, ends, stored, sums = jax.lax.while_loop(
+        lambda carry: (carry[0] == 0) | ((carry[0] < MOST_SWEEPS) & differs(*carry[1:3])),
+        again,
+        (0, warm, warm, blank, jax.tree.map(jnp.zeros_like, added)),
     )
-    return jnp.where(differs(starts, ends), jnp.nan, ends[:, :sequences] if reverse else ends[:, -sequences:]), outputs
+    own = ends[:, :sequences] if reverse else ends[:, -sequences:]
+    return jnp.where(differs(starts, ends), jnp.nan, own), stored, sums
 
 
 def _predict(transition: Any, filtered: Any, mask: Any) -> Any:
@@ -108,48 +135,45 @@ def _forward(cut: bool, first: Any, logs: Any, emission: Any, mask: Any) -> tupl
     # A rarer move could underflow unseen.
     transition = jnp.where((logs > POSSIBLE) & (jnp.abs(logs) > 200), jnp.nan, jnp.exp(logs))
     live = _cut(jnp.ones((length, sequences), bool), pieces) if length % pieces else None
-    likelihood, tops = _probabilities(_cut(emission, pieces), 1)
-    steps = _Steps(likelihood, None if mask is None else _cut(mask, pieces), live)
+    steps = _Steps(_cut(emission, pieces), None if mask is None else _cut(mask, pieces), live)
 
-    def step(filtered: Any, now: _Steps) -> tuple[Any, Any]:
-        predicted = _predict(transition, filtered, now.mask)
-        joint = jnp.where((predicted > 0) & (now.values > 0), jnp.maximum(predicted * now.values, TINY), 0.0)
-        total = fold(jnp.add, joint, 0)
-        following = joint * (1 / total)
-        return following if now.live is None else jnp.where(now.live, following, filtered), (filtered, total)
+    def step(filtered: Any, now: _Steps) -> tuple[Any, Any, Any]:
+        following, gain = _filtered(_predict(transition, jnp.abs(filtered), now.mask), now.values)
+        if now.live is not None:
+            following, gain = jnp.where(now.live, following, filtered), jnp.where(now.live, gain, 0.0)
+        return following, filtered, gain
 
-    start, top = _probabilities(first, 0)
-    norm = start.sum(0)
+    start, offset = _filtered(1.0, first)
     guess = jnp.full((size, pieces * sequences), 1 / size)
-    last, (before, totals) = _sweep(step, start / norm, guess, steps, 0.0, reverse=False)
-    gains = log_of_positive(totals) + tops[:, 0]
-    gained = (gains if live is None else jnp.where(live, gains, 0.0)).sum(0).reshape(pieces, sequences).sum(0)
-    result = jnp.where(last == 0, IMPOSSIBLE, jnp.log(last)) + gained + jnp.log(norm) + top
-    return result, (transition, steps._replace(values=(before, totals)), last, start, jnp.zeros((0, length)))
+    last, before, gains = _sweep(step, start, guess, steps, 0.0, reverse=False)
+    result = jnp.where(last == 0, IMPOSSIBLE, jnp.log(jnp.abs(last))) + offset + gains.reshape(pieces, -1).sum(0)
+    return result, (transition, steps._replace(values=before), last, jnp.zeros((0, length)))
 
 
 def _backward(cut: bool, saved: Any, posterior: Any) -> tuple[Any, ...]:
     """Smooth from the filtered probabilities alone: that recursion keeps its scale."""
-    transition, steps, last, start, sized = saved
-    (before, totals), sequences = steps.values, last.shape[1]
-    pieces = before.shape[2] // sequences
+    transition, steps, last, sized = saved
+    sequences = last.shape[1]
+    pieces = steps.values.shape[2] // sequences
     mass = jnp.tile(posterior.sum(0), pieces)
 
-    def step(smoothed: Any, now: _Steps) -> tuple[Any, Any]:
-        predicted = _predict(transition, now.values, now.mask)
+    def step(smoothed: Any, now: _Steps) -> tuple[Any, Any, Any]:
+        filtered = jnp.abs(now.values)
+        predicted = _predict(transition, filtered, now.mask)
         ratio = smoothed / jnp.where(predicted > 0, predicted, 1.0)
         back = _product(transition, ratio)
-        earlier = now.values * (back if now.mask is None else jnp.where(now.mask, back, ratio.sum(0)))
-        return earlier if now.live is None else jnp.where(now.live, earlier, smoothed), (smoothed, ratio)
+        earlier = filtered * (back if now.mask is None else jnp.where(now.mask, back, fold(jnp.add, ratio, 0)))
+        for flags in (now.mask, now.live):
+            ratio = ratio if flags is None else jnp.where(flags, ratio, 0.0)
+        earlier = earlier if now.live is None else jnp.where(now.live, earlier, smoothed)
+        moves = filtered @ ratio.T if len(transition) > FEW_STATES else filtered[:, None] * ratio
+        return earlier, smoothed, (moves, jnp.where(now.values < 0, earlier, 0.0))
 
-    after = jnp.concatenate([before[0][:, sequences:], last], axis=1)
-    first, (smoothed, ratios) = _sweep(step, posterior, after * mass, steps._replace(values=before), mass, reverse=True)
-    for flags in (steps.mask, steps.live):
-        ratios = ratios if flags is None else jnp.where(flags[:, None], ratios, 0.0)
-    counts = transition * jnp.einsum("tiw,tjw->tij", before, ratios).sum(0)
-    held = jnp.concatenate([before[1:], after[None]]) * totals[:, None] < 2 * TINY
-    doubt = jnp.where(held, smoothed, 0.0).sum() + jnp.where(start < 2 * TINY, first, 0.0).sum()
+    after = jnp.abs(jnp.concatenate([steps.values[0][:, sequences:], last], axis=1))
+    first, smoothed, (moves, held) = _sweep(step, posterior, after * mass, steps, mass, reverse=True)
+    doubt = held.sum() + jnp.where(last < 0, posterior, 0.0).sum() + 0 * first.sum()
     poison = jnp.where(doubt <= 1e-14 * posterior.sum(), 0.0, jnp.nan)
+    counts = transition * moves.reshape(*transition.shape, -1).sum(-1)
     return first + poison, counts + poison, _uncut(smoothed, pieces, sized.shape[1]), None
 
 

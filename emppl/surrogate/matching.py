@@ -184,7 +184,7 @@ class _Matcher:
                 size = self.shapes[position][-1]
                 pair = [values[position].reshape(-1, size, size) for values in self.values]
                 pair = [MATRIX_LINKS[link](m if domain == "covariance" else m @ m.mT) for m in pair]
-                yield np.arange(self.ends[position], self.ends[position + 1], size * size), *pair
+                yield np.arange(self.ends[position], self.ends[position + 1], size * size), pair[0], pair[1]
 
     @staticmethod
     def _look_up(samples: list[Any], candidates: Iterator[tuple[Any, Any, Any]], rank: int) -> Any:
@@ -194,7 +194,8 @@ class _Matcher:
         if not fitting:
             return None
         cells, *known = (np.concatenate(parts) for parts in zip(*fitting, strict=True))
-        axes, corner = tuple(range(-rank, 0)), (..., *(0,) * rank)
+        axes = tuple(range(-rank, 0))
+        corner: Any = (..., *(0,) * rank)
         order = np.argsort(known[0][corner])
         keys = known[0][corner][order]
         nearest = order[np.searchsorted((keys[1:] + keys[:-1]) / 2, samples[0][corner])]

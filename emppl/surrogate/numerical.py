@@ -32,7 +32,7 @@ def newton_step(hessian: Any, gradient: Vector, logarithmic: Any) -> Vector:
     capped = np.where(logarithmic, step.clip(-LONGEST_LOG_STEP, LONGEST_LOG_STEP), step)
     if capped @ gradient < 0:
         return capped
-    return step / max(np.abs(step[logarithmic]).max(initial=0) / LONGEST_LOG_STEP, 1.0)  # type: ignore[no-any-return]
+    return step / max(np.abs(step[logarithmic]).max(initial=0) / LONGEST_LOG_STEP, 1.0)
 
 
 def backtrack(evaluate: Evaluate, y: Vector, step: Vector, noise: float) -> Vector | None:

@@ -1,6 +1,6 @@
 """Parts: rows of one root that share a layout, and so one piece of compiled code."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
@@ -14,17 +14,19 @@ from emppl.graph.cells import columns_of
 from emppl.graph.factors import Factor, Variable
 from emppl.graph.levels import Level, is_identity
 from emppl.surrogate import elimination
-from emppl.surrogate.building import Fields, TermBuilder
+from emppl.surrogate.building import TermBuilder
+from emppl.surrogate.devices import tuning
 from emppl.surrogate.elimination import Link, Tier
+from emppl.surrogate.filing import Fields
 from emppl.surrogate.layout import PADDING, Placement, cells_per_row, lay_levels
+from emppl.surrogate.quadrature import Quadrature
 from emppl.surrogate.rows import Rows
+from emppl.surrogate.slots import NodeValues, Packing, kinds_of_rows, packings_of, specialized
 from emppl.surrogate.tables import Table
 from emppl.surrogate.terms import Lookup, Term
 
 # The most entries of any one table, for one independent unit: 1 GiB.
 LARGEST_TABLE = 2**27
-# Blocks are as long as keeps their tables and data within about this many numbers, which fit in a cache.
-BLOCK_NUMBERS, LONGEST_BLOCK = 2**16, 2048
 # Below this many cells, one layout for all rows is cheaper than compiling several.
 FEW_CELLS = 20_000
 
@@ -37,8 +39,11 @@ class Plan:
     root: Tier
     names: tuple[str, ...]
     sizes: tuple[int, ...]
-    # For each variable, the field with the state that each unit is known to be in, or -1.
+    # For each variable, the field with each unit's known state; -1 allows all, and -1 - n the first n.
     evidence: tuple[int | None, ...]
+    # The variables whose states are nodes of an integral.
+    integrated: frozenset[int]
+    quadrature: Quadrature | None
 
     @property
     def widths(self) -> dict[int, tuple[int, ...]]:
@@ -68,6 +73,9 @@ class Part:
     # Each variable, with its row for each laid unit.
     variables: list[tuple[Variable, Any]]
     builders: list[TermBuilder]
+    packings: list[Packing]
+    # The units of each level, as they are laid out.
+    laid: dict[Level, Any]
 
     def with_rows(self, rows: Rows) -> "Part":
         """The same plan on other rows. Their results cannot be carried back."""
@@ -87,12 +95,16 @@ class Part:
         return rows if self.merged is None else rows[self.merged]
 
 
-def build_parts(root: Level) -> Iterator[Part]:
-    """Lay a root out: rows of very different sizes apart, and those with missing coordinates apart from the rest."""
-    kinds, counts = np.zeros(1, int), cells_per_row(root)
+def build_parts(root: Level, *, merge: bool = True, ungrouped: Collection[str] = ()) -> Iterator[Part]:
+    """Lay a root out: rows of very different sizes apart, and those with missing coordinates apart from the rest.
+
+    Duplicate rows become weights if they may `merge`. The cells of `ungrouped` sites are not pooled by covariates.
+    """
+    packings, counts = packings_of(root), cells_per_row(root)
+    kinds = 2 * kinds_of_rows(root, packings)
     uneven = counts is not None and counts.max() * root.size > max(2 * counts.sum(), FEW_CELLS)
     if uneven:
-        kinds = 2 * (np.log(counts.max() / np.maximum(counts, counts.mean() / 3)) // np.log(3)).astype(int)
+        kinds = 64 * kinds + 2 * (np.log(counts.max() / np.maximum(counts, counts.mean() / 3)) // np.log(3)).astype(int)
     for level in root.descend():
         for factor, owner in level.factors.items():
             if isinstance(factor.family, IncompleteNormal) and prod(factor.shape) > FEW_CELLS / 10:
@@ -101,11 +113,11 @@ def build_parts(root: Level) -> Iterator[Part]:
                     rows, gaps = np.broadcast_arrays(level.root_units(owner), gaps)
                     kinds = kinds | (np.bincount(rows[gaps], minlength=root.size) > 0)
     if kinds.min() == kinds.max():
-        yield _Builder(root, np.arange(root.size, dtype=np.int32)).part(root.size)
+        yield _Builder(root, packings, np.arange(root.size, dtype=np.int32), ungrouped).part(root.size, merge)
         return
     for kind in np.unique(kinds):
         units = np.flatnonzero(kinds == kind)
-        yield _Builder(root, units).part(len(units) if uneven else root.size)
+        yield _Builder(root, packings, units, ungrouped).part(len(units) if uneven else root.size, merge)
 
 
 def loose_term(factor: Factor) -> tuple[Lookup, list[Any], Any]:
@@ -141,8 +153,10 @@ def _refuse_if_large(entries: int, coupled: tuple[str, ...], place: str) -> None
 
 
 class _Builder:
-    def __init__(self, root: Level, units: Any) -> None:
-        self.root, self.units, self.laid = root, units, lay_levels(root, units)
+    def __init__(self, root: Level, packings: list[Packing], units: Any, ungrouped: Collection[str]) -> None:
+        self.original, self.units, self.ungrouped = root, units, ungrouped
+        self.root, self.packings = specialized(root, packings, units)
+        self.laid = lay_levels(self.root, units)
         self.fields = Fields(len(units))
         self.variables = [
             (
@@ -156,24 +170,38 @@ class _Builder:
         self.builders: list[TermBuilder] = []
         self.terms: list[Term] = []
 
-    def part(self, capacity: int) -> Part:
+    def part(self, capacity: int, merge: bool) -> Part:
         tier = self._tier(self.root)
         names = tuple(variable.latent.site.name for variable in self.numbers)
         sizes = tuple(variable.latent.size for variable in self.numbers)
-        plan = Plan(tuple(self.terms), tier, names, sizes, tuple(self._evidence(*pair) for pair in self.variables))
+        evidence = tuple(self._evidence(*pair) for pair in self.variables)
+        integrated = frozenset(number for variable, number in self.numbers.items() if variable.latent.integrated)
+        plan = Plan(tuple(self.terms), tier, names, sizes, evidence, integrated, self._quadrature())
         cost = cost_of(plan)
         _refuse_if_large(cost.largest, cost.coupled, "through the sites that read them")
         weight = None if self.root.weight is None else self.root.weight[self.units]
-        rows, merged = Rows(self.fields.arrays, weight, len(self.units), capacity, self._longest_block(plan)).merged()
+        rows = Rows(self.fields.arrays, weight, len(self.units), capacity, self._longest_block(plan))
+        rows, merged = rows.merged() if merge else (rows, None)
         constants = [builder.constants.arrays for builder in self.builders]
-        return Part(plan, constants, rows, self.root, self.units, merged, self.variables, self.builders)
+        return Part(
+            plan,
+            constants,
+            rows,
+            self.original,
+            self.units,
+            merged,
+            self.variables,
+            self.builders,
+            self.packings,
+            self.laid,
+        )
 
     def _longest_block(self, plan: Plan) -> int:
         numbers = cost_of(plan).total + sum(term.work for term in plan.terms)
         chained = any(tier.links for tier in plan.root.descend())
         # Short blocks waste a matrix product, and leave a chain's steps little to do.
         shortest = min(64 if chained else 128, max(2**22 // numbers, 1))
-        return int(np.clip(BLOCK_NUMBERS // numbers, shortest, LONGEST_BLOCK))
+        return int(np.clip(tuning().block_numbers // numbers, shortest, tuning().longest_block))
 
     def _tier(self, level: Level) -> Tier:
         units, first = self.laid[level], len(self.terms)
@@ -182,7 +210,7 @@ class _Builder:
             coupled = tuple(dict.fromkeys(latent.site.name for latent in latents))
             _refuse_if_large(prod(latent.size for latent in latents), coupled, f"in site {factor.site.name!r}")
             self.builders.append(TermBuilder(Placement(factor, owner, level.size, units), self.numbers, self.fields))
-            self.terms.append(self.builders[-1].build())
+            self.terms.append(self.builders[-1].build(group=factor.site.name not in self.ungrouped))
         terms, weight = tuple(range(first, len(self.terms))), None
         if level is not self.root and (level.weight is not None or units.min() == PADDING):
             weight = self.fields.add((units != PADDING) * (1.0 if level.weight is None else level.weight[units]))
@@ -196,14 +224,26 @@ class _Builder:
         return Tier(units.shape[1:], tuple(map(number, level.rows)), terms, children, weight, links)
 
     def _evidence(self, variable: Variable, rows: Any) -> int | None:
-        """Observed cells hold their value, and masked cells one arbitrary state, so that they add 0."""
-        site = variable.latent.site
-        if site.data is None and site.unmasked is None:
+        known = variable.evidence()
+        return None if known is None else self.fields.add(np.where(rows == PADDING, 0, known[rows]).astype(np.int32))
+
+    def _quadrature(self) -> Quadrature | None:
+        packing = next((packing for packing in self.packings if packing.context), None)
+        if packing is None:
             return None
-        known: Any = -1 if site.data is None else np.nan_to_num(site.data - variable.latent.lowest, nan=-1)
-        if site.unmasked is not None:
-            known = np.where(site.unmasked, known, np.clip(known, 0, variable.latent.size - 1))
-        return self.fields.add(np.where(rows == PADDING, 0, variable.rows(known)[rows]).astype(np.int32))
+        units = self.laid[packing.level]
+        readers = [
+            n for n, builder in enumerate(self.builders) if any(a.reads(NodeValues) for a in builder.args.values())
+        ]
+        return Quadrature(
+            variable=self.numbers[packing.stand_ins[0]],
+            scope=tuple(sorted((self.numbers[use.variable], use.lag) for use in packing.context)),
+            widths=units.shape[1:],
+            dimension=packing.contents.shape[1],
+            order=packing.order,
+            terms=tuple(readers),
+            kinds=self.fields.add(packing.contents[units], 1) if packing.has_gaps else None,
+        )
 
 
 def _take(rows: Any, units: Any) -> Any:

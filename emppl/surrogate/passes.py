@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from math import isnan
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from emppl.protocol import Vector
 from emppl.surrogate import chains
 from emppl.surrogate.compiling import call, to_device, to_host
+from emppl.surrogate.devices import Shards, tuning
 from emppl.surrogate.forward_backward import count_pieces
 from emppl.surrogate.parts import Part, cost_of
 from emppl.surrogate.space import Coordinates
@@ -27,6 +28,7 @@ DIRECT_NUMBERS = 100_000
 CAREFUL_PASSES = 20
 
 _THREADS = ThreadPoolExecutor(CORES, thread_name_prefix="emppl")
+_COMPILER = ThreadPoolExecutor(1, thread_name_prefix="emppl-compiler")
 
 
 class Runner:
@@ -43,6 +45,7 @@ class Runner:
         self.most_care = chains.LOGS if lengths else chains.SCALED
         self._careful_passes = 0
         self._sweeps: dict[tuple[int, str], Callable[..., Sweep]] = {}
+        self._compiling: Future[Any] | None = None
 
     def on(self, part: Part) -> "Runner":
         """A runner for other rows of the same plan."""
@@ -53,13 +56,13 @@ class Runner:
         """The guide that changes nothing."""
         plan, (count, length) = self.part.plan, self.part.rows.shape
         tilts = [np.zeros((count, plan.sizes[variable], *widths, length)) for variable, widths in plan.widths.items()]
-        return to_device(Guide(1.0, tilts))  # type: ignore[no-any-return]
+        return to_device(Guide(1.0, tilts, None, 1.0))  # type: ignore[no-any-return]
 
     def run(self, anchor: Vector, trial: Vector, mode: str, guide: Guide | None = None) -> Sweep:
         """One pass, repeated with more care if it was not exact."""
         self._careful_passes -= 1
         care = self.care if self._careful_passes > 0 else self.least_care
-        if mode in ("max", "draw", "terms"):
+        if mode in ("sum", "max", "draw", "terms"):
             care = self.most_care
         result = self._run(care, anchor, trial, mode, guide)
         while care < self.most_care and isnan(result.log_likelihood) and np.isfinite(anchor).all():
@@ -68,22 +71,54 @@ class Runner:
                 self.care, self._careful_passes = care, CAREFUL_PASSES
         return result
 
+    def outline(self, x: Vector, mode: str, guide: Guide | None) -> Sweep:
+        """Zeros in the shapes of a pass's results, from a trace alone."""
+        sweep: Any = compiled_sweep(self.coordinates, self.part.plan, self.care, mode)
+        shapes = call(sweep.eval_shape, (x, x), self._spans[0], self._data, guide)
+        return jax.tree.map(lambda kind: np.zeros(kind.shape, kind.dtype), shapes)  # type: ignore[no-any-return]
+
+    def compile_meanwhile(self, x: Vector, mode: str, guide: Guide | None = None) -> None:
+        """Get a kind of pass ready in another thread."""
+        if not (mode == "totals" and self._shards):
+            self._compiling = _COMPILER.submit(self._compile, self.care, x, mode, guide)
+
+    def load(self) -> None:
+        """Copy the rows to the devices now, and not at the first pass."""
+        self._shards or self.part.rows.blocks  # noqa: B018
+
+    @cached_property
+    def _shards(self) -> Shards | None:
+        rows = self.part.rows
+        return Shards(rows, (self.cells, self.constants)) if Shards.are_worthwhile(rows, self.numbers) else None
+
     @cached_property
     def _spans(self) -> list[Any]:
         used = self.part.rows.used
-        threads = int(np.clip(self.numbers // THREAD_NUMBERS, 1, min(CORES, used)))
+        threads = int(np.clip(self.numbers // THREAD_NUMBERS, 1, min(CORES if tuning().threaded else 1, used)))
         ends = np.linspace(0, used, threads + 1).astype(int)
         return to_device(list(np.column_stack([ends[:-1], ends[1:]])))  # type: ignore[no-any-return]
 
+    @cached_property
+    def _data(self) -> Any:
+        return self.cells, self.constants, self.part.rows.blocks
+
+    def _compile(self, care: int, x: Vector, mode: str, guide: Guide | None, *, run: bool = True) -> None:
+        sweep = compiled_sweep(self.coordinates, self.part.plan, care, mode)
+        if run:
+            call(sweep, (x, x), to_device(np.zeros(2, int)), self._data, guide)
+        self._sweeps[care, mode] = sweep
+
     def _run(self, care: int, anchor: Vector, trial: Vector, mode: str, guide: Guide | None) -> Sweep:
-        data = self.cells, self.constants, self.part.rows.blocks
+        if mode == "totals" and self._shards:
+            return add_sweeps(
+                self._shards.run(compiled_sweep(self.coordinates, self.part.plan, care, mode), (anchor, trial))
+            )
+        if self._compiling is not None:
+            self._compiling = self._compiling.result()
         if (care, mode) not in self._sweeps:
-            sweep = compiled_sweep(self.coordinates, self.part.plan, care, mode)
-            if len(self._spans) > 1:
-                # An empty span compiles it once, where the threads would each do so.
-                call(sweep, (anchor, trial), to_device(np.zeros(2, int)), data, guide)
-            self._sweeps[care, mode] = sweep
-        sweep = self._sweeps[care, mode]
+            # Threads would each compile it.
+            self._compile(care, anchor, mode, guide, run=len(self._spans) > 1)
+        sweep, data = self._sweeps[care, mode], self._data
         if len(self._spans) == 1:
             result: Sweep = call(sweep, (anchor, trial), self._spans[0], data, guide)
             return result._replace(log_likelihood=float(np.asarray(result.log_likelihood)))

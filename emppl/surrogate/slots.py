@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from emppl.errors import ModelError
+from emppl.errors import MAXIMIZE_INSTEAD, ModelError
 from emppl.families.normal import LogNormal
 from emppl.graph.cells import Column, State
 from emppl.graph.degrees import degree
@@ -119,7 +119,7 @@ def packings_of(root: Level) -> list[Packing]:
     if len(integrals) > 1:
         raise ModelError(
             f"The continuous latents {_names(integrals)} lie at different levels of nesting, which makes too many "
-            "dimensions for each independent unit. Keep one level, and pass the others as maximize=."
+            f"dimensions for each independent unit. Keep one level. {MAXIMIZE_INSTEAD}"
         )
     return packings
 
@@ -263,14 +263,14 @@ def _order(packing: Packing, dimension: int) -> int:
     if dimension > MOST_DIMENSIONS:
         raise ModelError(
             f"Integrating out {_names([packing])} takes {dimension} continuous dimensions in one unit. Quadrature "
-            f"allows {MOST_DIMENSIONS}, unless the model is linear and Gaussian in them. Use fewer, drop the rows with "
-            "most gaps, or pass a site as maximize=."
+            f"allows {MOST_DIMENSIONS}, unless the model is linear and Gaussian in them. Use fewer, or drop the rows with "
+            f"most gaps. {MAXIMIZE_INSTEAD}"
         )
     if refinement >= len(ORDERS[dimension]):
         raise ModelError(
             f"The integral over {_names([packing])} has not settled at {ORDERS[dimension][-1]} nodes on each axis: its "
             "posterior is far from normal, with a kink, heavy tails or several modes. Use smooth, lighter-tailed "
-            "distributions, or a discrete latent on a grid of values."
+            f"distributions, or a discrete latent on a grid of values. {MAXIMIZE_INSTEAD}"
         )
     return ORDERS[dimension][refinement]
 

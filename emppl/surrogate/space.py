@@ -114,6 +114,10 @@ class Space:
             raws.append(np.where(bad.any(axes, keepdims=True), 0.0, raw))
         return self.flat(raws)  # type: ignore[no-any-return]
 
+    def generic(self) -> Vector:
+        """A point near the declared values at which no two parameters agree and none is 0."""
+        return self.declared() + np.random.default_rng(0).uniform(0.05, 0.25, self.size)
+
     def declared_values(self) -> dict[str, Any]:
         """The values that the model declares for its `param` sites, and for priors that have a mean."""
         named = self.named([block.declared for block in self.blocks])

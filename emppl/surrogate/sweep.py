@@ -25,8 +25,10 @@ class Guide(NamedTuple):
     """A change to the posterior: the model's tables times `temperature`, plus a table on each variable, in blocks."""
 
     temperature: Any
-    tilts: Sequence[Any]
+    tilts: Sequence[Any] | None
     key: Any = None
+    # What the statistics are multiplied by, against the priors.
+    emphasis: Any = 1.0
 
 
 class Detail(NamedTuple):
@@ -68,9 +70,8 @@ def compiled_sweep(coordinates: Coordinates, plan: Plan, care: int, mode: str) -
                 lambda array: array[number], (fields, weight, guide.tilts if guide else None)
             )
             inputs = [Inputs(anchor, own, own_fields) for own in constants]
-            own_guide = guide and Guide(
-                guide.temperature, tilts, None if guide.key is None else jax.random.fold_in(guide.key, number)
-            )
+            key = None if guide is None or guide.key is None else jax.random.fold_in(guide.key, number)
+            own_guide = guide and guide._replace(tilts=tilts, key=key)
             return _block(plan, prepared, inputs, own_weight.astype(float), own_guide, care, mode)
 
         (log_likelihood, totals), detail = _loop(block, len(weight), span)
@@ -139,7 +140,9 @@ def _block(
 
     rows, pull = jax.vjp(total, arrays, tilts)
     gathers = mode in ("totals", "guided")
-    (posteriors, joint), marginals = pull(weight if gathers else jnp.ones_like(weight))
+    (posteriors, joint), marginals = pull(
+        weight * (guide.emphasis if guide else 1.0) if gathers else jnp.ones_like(weight)
+    )
     log_likelihood = jnp.where(weight > 0, weight * rows, 0.0).sum()
     if any(tier.links for tier in plan.root.descend()):
         # A chain that was not exact says so through the gradient of its transitions.

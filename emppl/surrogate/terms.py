@@ -109,7 +109,13 @@ class Term:
 
     def pooled(self, inputs: Inputs) -> dict[str, Any]:
         """The arguments of each pool."""
-        return {name: expression(inputs, len(self.scope), len(self.pools)) for name, expression in self.arguments}
+        traced, reads, args = {} if inputs.traced is None else inputs.traced, dict(self.reads), {}
+        for name, expression in self.arguments:
+            key = name, *(id(inputs.free[block]) for block in sorted(reads[name]))
+            if key not in traced:
+                traced[key] = expression(inputs, len(self.scope), len(self.pools)), inputs.free
+            args[name] = traced[key][0]
+        return args
 
     def variances(self, inputs: Inputs) -> Any:
         """Each pool's spreads, on a last axis, if they are estimated and the same for all its rows."""
@@ -262,7 +268,8 @@ class Moments(Term):
         return jnp.broadcast_to(prepared.centre, shape + prepared.centre.shape[len(shape) :])
 
     def statistics(self, inputs: Inputs, totals: Any, reference: Any) -> tuple[dict[str, Any], Statistics]:
-        return self.pooled(inputs), Statistics(*totals, reference, self.least_spread(inputs))
+        count, sums = totals
+        return self.pooled(inputs), Statistics(count, sums, reference, self.least_spread(inputs))
 
     def trusted(self, prepared: _Natural, totals: Any) -> Any:
         if prepared.args is not None or not self.member.centred:
