@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -41,7 +42,10 @@ class MultivariateNormal(Family):
 
     def features(self, data: Arguments, centre: Array) -> Array:
         deviation = data["value"] - centre
-        return jnp.concatenate([deviation, *(deviation[i] * deviation[i:] for i in range(self.size))])
+        # With a 1 in front, all the features are products of two entries, and one loop writes them.
+        extended = jax.lax.optimization_barrier(jnp.concatenate([jnp.ones_like(deviation[:1]), deviation]))
+        rows, columns = np.triu_indices(self.size + 1)
+        return extended[rows[1:]] * extended[columns[1:]]
 
     def natural(self, args: Arguments, centre: Array) -> tuple[Array, Array]:
         whitener = invert_triangle(args["scale_tril"])

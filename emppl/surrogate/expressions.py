@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ class Inputs(NamedTuple):
     given: Sequence[Any] = ()
     # The values of the continuous latents at the nodes of their quadrature.
     nodes: Any = None
-    # Remembers each argument of a term by the parameter arrays that it reads, within one trace.
+    # What one term has computed from these inputs already, within one trace.
     traced: dict[Any, Any] | None = None
 
 
@@ -38,6 +39,8 @@ class Source:
     size: int = 0
     # For nodes, the state axes along which they vary.
     places: tuple[int, ...] = ()
+    # Whether a field of small codes is stored in single bytes.
+    packed: bool = False
 
     def load(self, inputs: Inputs, states: int, axes: int) -> Any:
         """The input with `states` + `axes` leading axes, of length 1 where it is constant."""
@@ -49,7 +52,7 @@ class Source:
             array = jnp.expand_dims(inputs.nodes, [axis for axis in range(states) if axis not in self.places])
             return jnp.expand_dims(array, range(array.ndim - 2, states + axes - 1))
         if self.kind == "field":
-            array = inputs.fields[self.position]
+            array = inputs.fields[self.position].astype(int) if self.packed else inputs.fields[self.position]
             array = jnp.moveaxis(array, range(self.rank), range(array.ndim - self.rank, array.ndim))
         else:
             array = inputs.constants[self.position]
@@ -102,8 +105,19 @@ def contract(left: Any, right: Any, summed: Sequence[int]) -> Any:
     shape = [
         1 if axis in summed else max(sizes) for axis, sizes in enumerate(zip(left.shape, right.shape, strict=True))
     ]
-    operands = []
+    shared = [axis for axis in range(left.ndim) if left.shape[axis] > 1 and right.shape[axis] > 1]
+    batch, inner = ([axis for axis in shared if (axis in summed) == wanted] for wanted in (False, True))
+    operands, contracted, order = [], [], list(batch)
     for array in (left, right):
-        axes = [axis for axis, size in enumerate(array.shape) if size > 1]
-        operands += [array.reshape([array.shape[axis] for axis in axes]), axes]
-    return jnp.einsum(*operands, [axis for axis, size in enumerate(shape) if size > 1]).reshape(shape)
+        array = array.sum([axis for axis in summed if axis not in inner and array.shape[axis] > 1], keepdims=True)
+        free = [axis for axis, size in enumerate(array.shape) if size > 1 and axis not in shared]
+        # Axes keep their order where they can: XLA would copy an operand to transpose it.
+        groups = [batch, *sorted([free, inner], key=lambda axes: axes[-1:])]
+        kept = [axis for axes in groups for axis in axes]
+        array = array.transpose([*(axis for axis in range(array.ndim) if axis not in kept), *kept])
+        sizes = [prod(max(left.shape[axis], right.shape[axis]) for axis in axes) for axes in groups]
+        operands.append(array.reshape(sizes if batch else sizes[1:]))
+        contracted.append([(groups[2] is inner) + bool(batch)])
+        order += free
+    product = jax.lax.dot_general(*operands, (contracted, ([0], [0]) if batch else ((), ())))  # type: ignore[arg-type,misc]
+    return product.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)).reshape(shape)

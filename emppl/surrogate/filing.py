@@ -1,6 +1,7 @@
 """Filing a factor's data as fields and constants, and its nodes as expressions that read them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -165,6 +166,12 @@ class Filer:
             laid, events = self.laid(leaf), sum(size > 1 for size in leaf.shape)
             if pooled and self._groups is not None:
                 source = Source("constant", self.constants.add(_at(laid, self._groups)), events)
+            elif (
+                leaf is self.factor.observed
+                and self.fields.size
+                and max(map(abs, self.factor.site.limits or [128])) < 128
+            ):
+                source = replace(self.file(laid.astype(np.int8), events, always=True), packed=True)
             else:
                 source = self.file(laid, events, always=bool(self.varying([leaf])))
             self._sources[leaf, pooled] = source

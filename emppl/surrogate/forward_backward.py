@@ -8,7 +8,7 @@ ends of their neighbours until they agree, which they soon do if the chain forge
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,6 @@ import jax.numpy as jnp
 
 from emppl.families.base import IMPOSSIBLE, POSSIBLE
 from emppl.families.elementary import log_of_positive
-from emppl.surrogate.tables import fold
 
 TINY = 1e-200
 # Sequences that should run side by side, and the fewest steps that make a piece worth its warm-up.
@@ -39,12 +38,17 @@ class _Steps(NamedTuple):
     live: Any  # false in the padding after the end
 
 
+def _fold(operation: Any, array: Any) -> Any:
+    """Reduce the states by `jnp.add` or `jnp.maximum`. A few are written out, to fuse with the rest of a step."""
+    return reduce(operation, jnp.unstack(array)) if len(array) <= FEW_STATES else operation.reduce(array, 0)
+
+
 def _filtered(predicted: Any, logs: Any) -> tuple[Any, Any]:
     """Probabilities given one more observation, negative where they are held, and the log of their normalizer."""
-    top = fold(jnp.maximum, logs, 0)
+    top = _fold(jnp.maximum, logs)
     joint = predicted * jnp.exp(logs - top)
     joint = jnp.where((joint < TINY) & (predicted > 0) & (logs > POSSIBLE), -TINY, joint)
-    total = fold(jnp.add, jnp.abs(joint), 0)
+    total = _fold(jnp.add, jnp.abs(joint))
     return joint / jnp.where(total > 0, total, jnp.nan), log_of_positive(total) + top
 
 
@@ -75,7 +79,7 @@ def _sweep(step: Callable[..., Any], given: Any, guess: Any, steps: _Steps, floo
     arrays and the sums.
     """
     sequences, length = given.shape[-1], len(steps.values)
-    _, kept, added = jax.eval_shape(step, guess, jax.tree.map(lambda array: array[0], steps))
+    _, _, added = jax.eval_shape(step, guess, jax.tree.map(lambda array: array[0], steps))
 
     def run(start: Any, store: Any, first: int = 0) -> Any:
         def advance(count: Any, carry: Any) -> Any:
@@ -91,9 +95,8 @@ def _sweep(step: Callable[..., Any], given: Any, guess: Any, steps: _Steps, floo
         sums = None if store is None else jax.tree.map(jnp.zeros_like, added)
         return jax.lax.fori_loop(first, length, advance, (start, store, sums))
 
-    blank = jnp.zeros((length, *kept.shape))
     if guess.shape == given.shape:
-        return run(given, blank)
+        return run(given, jnp.zeros_like(steps.values))
 
     def handed_on(ends: Any) -> Any:
         return jnp.concatenate([ends[:, sequences:], given] if reverse else [given, ends[:, :-sequences]], axis=1)
@@ -108,14 +111,14 @@ def _sweep(step: Callable[..., Any], given: Any, guess: Any, steps: _Steps, floo
     _, starts, ends, stored, sums = jax.lax.while_loop(
         lambda carry: (carry[0] == 0) | ((carry[0] < MOST_SWEEPS) & differs(*carry[1:3])),
         again,
-        (0, warm, warm, blank, jax.tree.map(jnp.zeros_like, added)),
+        (0, warm, warm, jnp.zeros_like(steps.values), jax.tree.map(jnp.zeros_like, added)),
     )
     own = ends[:, :sequences] if reverse else ends[:, -sequences:]
     return jnp.where(differs(starts, ends), jnp.nan, own), stored, sums
 
 
-def _predict(transition: Any, filtered: Any, mask: Any) -> Any:
-    predicted = _product(transition.T, filtered)
+def _predict(into: Any, filtered: Any, mask: Any) -> Any:
+    predicted = _product(into, filtered)
     return predicted if mask is None else jnp.where(mask, predicted, 1.0)
 
 
@@ -134,11 +137,13 @@ def _forward(cut: bool, first: Any, logs: Any, emission: Any, mask: Any) -> tupl
     pieces = count_pieces(length, sequences) if cut else 1
     # A rarer move could underflow unseen.
     transition = jnp.where((logs > POSSIBLE) & (jnp.abs(logs) > 200), jnp.nan, jnp.exp(logs))
+    # XLA's fast product needs the matrix transposed beforehand.
+    into = jax.lax.optimization_barrier(transition.T)
     live = _cut(jnp.ones((length, sequences), bool), pieces) if length % pieces else None
     steps = _Steps(_cut(emission, pieces), None if mask is None else _cut(mask, pieces), live)
 
     def step(filtered: Any, now: _Steps) -> tuple[Any, Any, Any]:
-        following, gain = _filtered(_predict(transition, jnp.abs(filtered), now.mask), now.values)
+        following, gain = _filtered(_predict(into, jnp.abs(filtered), now.mask), now.values)
         if now.live is not None:
             following, gain = jnp.where(now.live, following, filtered), jnp.where(now.live, gain, 0.0)
         return following, filtered, gain
@@ -147,22 +152,22 @@ def _forward(cut: bool, first: Any, logs: Any, emission: Any, mask: Any) -> tupl
     guess = jnp.full((size, pieces * sequences), 1 / size)
     last, before, gains = _sweep(step, start, guess, steps, 0.0, reverse=False)
     result = jnp.where(last == 0, IMPOSSIBLE, jnp.log(jnp.abs(last))) + offset + gains.reshape(pieces, -1).sum(0)
-    return result, (transition, steps._replace(values=before), last, jnp.zeros((0, length)))
+    return result, (transition, into, steps._replace(values=before), last, jnp.zeros((0, length)))
 
 
 def _backward(cut: bool, saved: Any, posterior: Any) -> tuple[Any, ...]:
     """Smooth from the filtered probabilities alone: that recursion keeps its scale."""
-    transition, steps, last, sized = saved
+    transition, into, steps, last, sized = saved
     sequences = last.shape[1]
     pieces = steps.values.shape[2] // sequences
     mass = jnp.tile(posterior.sum(0), pieces)
 
     def step(smoothed: Any, now: _Steps) -> tuple[Any, Any, Any]:
         filtered = jnp.abs(now.values)
-        predicted = _predict(transition, filtered, now.mask)
+        predicted = _predict(into, filtered, now.mask)
         ratio = smoothed / jnp.where(predicted > 0, predicted, 1.0)
         back = _product(transition, ratio)
-        earlier = filtered * (back if now.mask is None else jnp.where(now.mask, back, fold(jnp.add, ratio, 0)))
+        earlier = filtered * (back if now.mask is None else jnp.where(now.mask, back, _fold(jnp.add, ratio)))
         for flags in (now.mask, now.live):
             ratio = ratio if flags is None else jnp.where(flags, ratio, 0.0)
         earlier = earlier if now.live is None else jnp.where(now.live, earlier, smoothed)

@@ -112,7 +112,7 @@ def _block(
     if mode == "draw":
         algebra, key = Draw(plan.sizes, jax.random.fold_in(key, 0)), jax.random.fold_in(key, 1)  # type: ignore[arg-type]
     nodes = place_nodes(plan, prepared, inputs, len(weight), key)
-    inputs = [given._replace(nodes=nodes and nodes.values) for given in inputs]
+    inputs = [given._replace(nodes=nodes and nodes.values, traced={}) for given in inputs]
     terms = list(zip(plan.terms, prepared, inputs, strict=True))
     arrays = [term.table(own, given) for term, own, given in terms], nodes and nodes.correction
     if mode == "guided" and guide:
@@ -143,7 +143,7 @@ def _block(
     (posteriors, joint), marginals = pull(
         weight * (guide.emphasis if guide else 1.0) if gathers else jnp.ones_like(weight)
     )
-    log_likelihood = jnp.where(weight > 0, weight * rows, 0.0).sum()
+    log_likelihood = weight @ rows
     if any(tier.links for tier in plan.root.descend()):
         # A chain that was not exact says so through the gradient of its transitions.
         lagged = [p for p, term in zip(posteriors, plan.terms, strict=True) if any(lag for _, lag in term.scope)]

@@ -6,7 +6,7 @@ one chosen state, so that it marks the jointly best or a jointly drawn assignmen
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -18,8 +18,6 @@ from emppl.families.elementary import log_of_positive
 
 # A variable's number, and how many steps back it is read.
 Slot = tuple[int, int]
-
-SHORT_AXIS = 8
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,10 @@ def union(tables: Iterable[Table]) -> tuple[Slot, ...]:
     return tuple(sorted({slot for table in tables for slot in table.scope}))
 
 
-def fold(operation: Any, array: Any, axis: int) -> Any:
-    """Reduce an axis by `jnp.add` or `jnp.maximum`. A short one is written out, so that it fuses with its neighbours."""
-    if array.shape[axis] <= SHORT_AXIS and array.size >= 1024:
-        return reduce(operation, jnp.unstack(array, axis=axis))
-    return array.sum(axis) if operation is jnp.add else array.max(axis)
-
-
 def _exponentials(array: Any, axis: int) -> tuple[Any, Any]:
-    top = fold(jnp.maximum, array, axis)
+    top = array.max(axis)
     scaled = jnp.exp(array - jnp.expand_dims(top, axis))
-    total = fold(jnp.add, scaled, axis)
+    total = scaled.sum(axis)
     return log_of_positive(total) + top, (scaled, total)
 
 

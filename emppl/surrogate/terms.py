@@ -252,16 +252,21 @@ class Moments(Term):
         return _Natural(jnp.broadcast_to(constant, shape), eta, centre, args if direct else None)
 
     def table(self, prepared: _Natural, inputs: Inputs) -> Any:
-        if prepared.args is None or self.code is not None and self.member.tabulated:
-            return self._linear(prepared, inputs)
+        if prepared.args is None:
+            return self._product(prepared, inputs)
+        if self.code is not None and self.member.tabulated:
+            return self._scores(prepared, inputs)
         args = jax.tree.map(lambda array: self.spread(array, inputs), prepared.args) | self._data(inputs)
         return self.add_up(mapped(self.log_density, len(self.sizes + self.extent) + 1, args), inputs)
 
     def totals(self, prepared: _Natural, inputs: Inputs, posterior: Any) -> Any:
-        def linear(constant: Any, eta: Any) -> Any:
-            return self._linear(prepared._replace(constant=constant, eta=eta), inputs)
+        if prepared.args is None:
+            return self._sums(prepared, inputs, posterior)
 
-        return jax.vjp(linear, prepared.constant, prepared.eta)[1](posterior)
+        def scores(constant: Any, eta: Any) -> Any:
+            return self._scores(prepared._replace(constant=constant, eta=eta), inputs)
+
+        return jax.vjp(scores, prepared.constant, prepared.eta)[1](posterior)
 
     def reference(self, prepared: _Natural) -> Any:
         shape = self.sizes + self.pools
@@ -290,36 +295,57 @@ class Moments(Term):
     def _data(self, inputs: Inputs) -> dict[str, Any]:
         return {name: expression(inputs, len(self.scope), len(self.extent) + 1) for name, expression in self.data}
 
-    def _linear(self, prepared: _Natural, inputs: Inputs) -> Any:
+    def _scores(self, prepared: _Natural, inputs: Inputs) -> Any:
         """The table as a linear function of the natural parameters. Its transpose gives the statistics."""
-        family, states, rank = self.member, len(self.scope), len(self.sizes + self.extent) + 1
         constant, eta, centre, args = jax.tree.map(lambda array: self.spread(array, inputs), tuple(prepared))
-        data = self._data(inputs)
-        if args is not None:
-            return self.add_up(constant + mapped(family.score, rank, eta, args | data, centre), inputs)
+        rank = len(self.sizes + self.extent) + 1
+        return self.add_up(constant + mapped(self.member.score, rank, eta, args | self._data(inputs), centre), inputs)
+
+    @property
+    def _counts_apart(self) -> bool:
+        """Whether a unit's values are many and all present, so that adding features of ones would be waste."""
+        size = prod(dict(self.data)["value"].shape)
+        return self.presence is None and prod(self.extent[self.depth :]) * size > 2
+
+    def _features(self, prepared: _Natural, inputs: Inputs) -> Any:
+        """On an axis after those of the scope, led by ones unless `_counts_apart`; 0 in absent cells."""
+        states, axes = len(self.scope), len(self.extent) + 1
+        traced = {} if inputs.traced is None else inputs.traced
 
         def events_first(array: Any) -> Any:
             array = array[(0,) * states]
-            return jnp.moveaxis(array, range(rank - states, array.ndim), range(array.ndim - rank + states))
+            return jnp.moveaxis(array, range(axes, array.ndim), range(array.ndim - axes))
 
-        features = family.features(jax.tree.map(events_first, data), events_first(centre))
-        features = jnp.broadcast_to(features, (len(features), *self.extent, features.shape[-1]))[(None,) * states]
-        inner = range(states + self.depth, rank - 1)
-        if prod(self.extent[self.depth :]) == 1:
-            # The constant is one more feature, which spares two more trips over the table.
-            features = jnp.concatenate(
-                [jnp.ones_like(features[(slice(None),) * states + (slice(1),)]), features], states
-            )
-            eta, table = jnp.concatenate([constant[..., None], eta], -1), 0.0
+        if "features" not in traced:
+            data, centre = jax.tree.map(events_first, (self._data(inputs), self.spread(prepared.centre, inputs)))
+            features = self.member.features(data, centre)
+            features = features if self._counts_apart else jnp.concatenate([jnp.ones_like(features[:1]), features])
+            features = jnp.broadcast_to(features, (len(features), *self.extent, features.shape[-1]))[(None,) * states]
             features = features if self.presence is None else features * self.load(self.presence, inputs)[None]
-        elif self.presence is None:
-            table = self.add_up(constant, inputs)
-        else:
-            presence = jnp.broadcast_to(self.load(self.presence, inputs), (1,) * states + features.shape[states + 1 :])
-            features = features * jnp.expand_dims(presence, states)
-            table = contract(constant, presence.astype(float), inner).squeeze(inner)
-        summed = [states, *(axis + 1 for axis in inner)]
-        return table + contract(jnp.moveaxis(eta, -1, states), features, summed).squeeze(summed)
+            # XLA would compute them again for the statistics.
+            traced["features"] = jax.lax.optimization_barrier(features)
+        return traced["features"]
+
+    def _product(self, prepared: _Natural, inputs: Inputs) -> Any:
+        states, constant = len(self.scope), prepared.constant
+        eta = prepared.eta if self._counts_apart else jnp.concatenate([constant[..., None], prepared.eta], -1)
+        summed = [states, *range(states + 1 + self.depth, states + 1 + len(self.extent))]
+        eta = jnp.moveaxis(self.spread(eta, inputs), -1, states)
+        table = contract(eta, self._features(prepared, inputs), summed).squeeze(summed)
+        return table + self.add_up(self.spread(constant, inputs), inputs) if self._counts_apart else table
+
+    def _sums(self, prepared: _Natural, inputs: Inputs, posterior: Any) -> Any:
+        states = len(self.scope)
+        weights = jnp.expand_dims(posterior, range(states + self.depth, states + len(self.extent)))
+        pooled = [states + axis for axis, size in enumerate(self.pools) if size == 1]
+        summed = [*(axis + 1 for axis in pooled), -1]
+        sums = jnp.moveaxis(
+            contract(jnp.expand_dims(weights, states), self._features(prepared, inputs), summed)[..., 0], states, -1
+        )
+        if not self._counts_apart:
+            return sums[..., 0], sums[..., 1:]
+        repeats = prod(self.extent[axis - states] for axis in pooled if axis >= states + self.depth)
+        return jnp.broadcast_to(repeats * weights.sum([*pooled, -1], keepdims=True)[..., 0], sums.shape[:-1]), sums
 
 
 def _leading(array: Any, rank: int) -> Any:
