@@ -217,6 +217,8 @@ def _warning(outcome: Outcome) -> str | None:
         return (
             f"The fit had not converged after max_iter={descent.max_iter} iterations. Raise it, or use method='auto'."
         )
+    if descent.status is Status.STALLED:
+        return "The fit stopped unconverged on a kink of the objective. Replace abs, max or where by a smooth function."
     if not descent.converged:
         cause = "rose" if descent.status is Status.ROSE else "was not finite at the next step"
         remedy = "Check the parameters' constraints, or rescale the data."

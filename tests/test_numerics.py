@@ -131,3 +131,28 @@ def test_component_takes_nothing_outside_its_support():
     assert_allclose(fit.log_likelihood, np.log(joint.sum(1)).sum(), rtol=1e-10)
     assert_array_equal(fit.marginals()["x_component"][0, 1], 0)
     assert_allclose(em_steps(model, x, init=fit).params["rate"], r[:, 1].sum() / (r[:, 1] @ x), rtol=1e-7)
+
+
+def test_laplace_likelihood_gives_the_median_and_its_standard_error():
+    def model(x):
+        loc, scale = numpyro.param("loc", 0.0), positive("scale")
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("x", dist.Laplace(loc, scale), obs=x)
+
+    x = np.random.default_rng(0).laplace(300, 20, 2001)
+    fit, scale = emppl.em(model).fit(x), np.abs(x - np.median(x)).mean()
+    assert_allclose([fit.params["loc"], fit.params["scale"]], [np.median(x), scale], rtol=1e-6)
+    assert_allclose([fit.stderr["loc"], fit.stderr["scale"]], scale / np.sqrt(len(x)), rtol=0.06)
+
+
+def test_kink_that_jams_the_descent_is_reported():
+    def model(x):
+        loc, scale = numpyro.param("loc", jnp.zeros(2)), positive("scale", 2)
+        with numpyro.plate("rows", len(x)):
+            z = numpyro.sample("z", dist.Bernoulli(0.5))
+            numpyro.factor("x", -jnp.abs(x - loc[z]) / scale[z] - jnp.log(2 * scale[z]))
+
+    with pytest.warns(emppl.ConvergenceWarning, match="kink"):
+        fit = emppl.em(model, init={"loc": [-1.0, 2.0], "scale": [1.0, 1.0]}).fit(clusters([-3, 3], counts=101))
+    assert not fit.converged
+    assert fit.n_iter < 1000

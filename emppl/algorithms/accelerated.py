@@ -46,7 +46,7 @@ class Accelerated(Method[AcceleratedState]):
         memory: How many moves to remember. The state holds three vectors for each.
     """
 
-    memory: int = 10
+    memory: int = 40
 
     def __post_init__(self) -> None:
         if not isinstance(self.memory, int | np.integer) or self.memory < 1:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from emppl.algorithms.method import Method, State
-from emppl.algorithms.problem import Problem, collapse_of, is_finite
+from emppl.algorithms.problem import ROUNDING, Problem, collapse_of, is_finite
 from emppl.algorithms.progress import Progress
 from emppl.algorithms.registry import resolve_method
 from emppl.algorithms.stopping import DEFAULT_TOL, StoppingRule
@@ -17,6 +17,8 @@ from emppl.protocol import Bound, Surrogate, Vector
 DEFAULT_MAX_ITER = 10_000
 #: How many times the rounding noise the objective may stand above its lowest value before it counts as risen.
 _RISE = 5
+#: A descent that gains nothing in this many iterations, although its bound promises a gain, is jammed on a kink.
+_STALL = 30
 
 
 class Status(StrEnum):
@@ -28,6 +30,7 @@ class Status(StrEnum):
     COLLAPSED = "collapsed"
     FAILED = "failed"
     ROSE = "rose"
+    STALLED = "stalled"
     INTERRUPTED = "interrupted"
 
 
@@ -178,7 +181,9 @@ class Descent:
             return Status.MAX_ITER
         if self._has_arrived(old, new) and self.tol > 0:
             return Status.ROSE if self._has_risen else Status.CONVERGED
-        return Status.RUNNING
+        earlier = self.records[-_STALL][0] if self.n_iter >= _STALL and self.tol > 0 else np.inf
+        stalled = earlier - self.objective <= ROUNDING * abs(self.objective) and self.method.monotone
+        return Status.STALLED if stalled and self._jump is None and self._rule.promises(new) else Status.RUNNING
 
     def _record(self, bound: Bound) -> None:
         objective = float(bound.objective)

@@ -42,5 +42,12 @@ class StoppingRule:
         if not (standstill or self.remaining <= threshold):
             return False
         # The bound's own promise does not depend on the method, so a method that crawls cannot pass for converged.
-        promised = -0.5 * float(bound.gradient @ em_step(bound))
-        return promised <= max(threshold / _HIDDEN_STEPS, self._problem.noise(bound) if standstill else 0.0)
+        return _promise(bound) <= max(threshold / _HIDDEN_STEPS, self._problem.noise(bound) if standstill else 0.0)
+
+    def promises(self, bound: Bound) -> bool:
+        """Whether the bound expects a gain that rounding could not hide."""
+        return _promise(bound) > self._problem.noise(bound)
+
+
+def _promise(bound: Bound) -> float:
+    return -0.5 * float(bound.gradient @ em_step(bound))

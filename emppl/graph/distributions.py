@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 
 from emppl.families import family_of
 from emppl.families.base import IMPOSSIBLE
+from emppl.graph import kinks
 from emppl.graph.inputs import numeric
 from emppl.graph.records import Declaration, Density, aligned, mark
 
@@ -47,7 +48,7 @@ def density_of(base: Any, point: Any, rank: int, name: str, *, observed: bool) -
         args["mean"] = aligned(jnp.asarray(mean, float), rank + base.event_dim)
     if observed and "scale" in base.arg_constraints and not base.event_shape:
         args["scale"] = aligned(numeric(base.scale, name), rank)
-    return Density(args | {"log_prob": aligned(args["log_prob"], rank)})
+    return Density(args | {"log_prob": aligned(args["log_prob"], rank)}, kinked=observed and type(base) in kinks.KINKED)
 
 
 def mean_of(distribution: Any) -> Any:
@@ -130,6 +131,8 @@ def domain_of(constraint: Any) -> str:
 
 def _log_prob(distribution: Any, point: Any) -> Any:
     """The log-density, `IMPOSSIBLE` outside the support, where NumPyro without validation gives any number."""
+    if type(distribution) in kinks.KINKED:
+        return kinks.log_prob(distribution, point)
     if isinstance(distribution, dist.Unit) or constraints.is_dependent(distribution.support):
         return jnp.maximum(distribution.log_prob(point), IMPOSSIBLE)
     inside = distribution.support(point)

@@ -23,6 +23,8 @@ class Density:
     args: dict[str, Any]
     gate: Any = None
     family: Family | None = _static(None)
+    # Whether it has a kink at the observation, where curvature says nothing of uncertainty.
+    kinked: bool = _static(False)
 
 
 @jax.tree_util.register_dataclass

@@ -11,10 +11,11 @@ import numpy as np
 from numpyro.distributions import biject_to, constraints
 
 from emppl.errors import DataError, ModelError
+from emppl.families.base import IMPOSSIBLE
 from emppl.families.multivariate_normal import IncompleteNormal, MultivariateNormal
 from emppl.graph import host, observations
 from emppl.graph.integration import Treatment
-from emppl.graph.nodes import Data, Free, Leaf, Marker, Node, Rewriter, Shape, apply, reshaped
+from emppl.graph.nodes import Data, Free, Leaf, Marker, Node, Rewriter, Shape, apply, name_of, reshaped
 from emppl.graph.records import Declaration, Density, Record, label
 from emppl.graph.sites import Block, Continuous, Gappy, Latent, Model, Parameter, Point, Site
 from emppl.graph.tracing import Trace
@@ -127,6 +128,8 @@ class _Resolver:
             *jax.tree.map(self.resolve, record.densities),
             *(Density({"log_prob": node}) for node in extra),
         )
+        if record.auxiliary and not record.shape and not record.masks:
+            _spread_sum(site)
         if seen is not None:
             site.densities = tuple(_incomplete(site, density, seen) for density in site.densities)
 
@@ -254,6 +257,21 @@ def _role(record: Record, treatment: Treatment) -> str:
 
 def _whole(record: Record) -> Shape:
     return record.shape + record.event_shape
+
+
+def _spread_sum(site: Site) -> None:
+    """Give a `factor` that adds up terms of the latents one cell for each term, so that it does not couple them."""
+    (density,) = site.densities
+    floored = total = density.args["log_prob"]
+    while name_of(total) in ("max", "convert_element_type", "broadcast_in_dim") and total.inputs[0].sources:
+        if name_of(total) == "max" and total is not floored:
+            return
+        total = total.inputs[0]
+    if name_of(total) == "reduce_sum" and total.reads(Latent):
+        terms = apply(lambda each: jnp.maximum(each, IMPOSSIBLE), total.inputs[0])
+        site.record = replace(site.record, shape=terms.shape, batch_rank=len(terms.shape))
+        site.densities = (Density({"log_prob": terms}),)
+        site.weight = None if site.weight is None else site.weight.reshape((1,) * len(terms.shape))
 
 
 def _incomplete(site: Site, density: Density, seen: Any) -> Density:

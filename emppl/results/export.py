@@ -11,7 +11,8 @@ from emppl.algorithms.problem import Matrix
 from emppl.errors import DataError, ModelError
 from emppl.graph.sites import Site
 from emppl.results.datasets import DRAWS, Groups, plain
-from emppl.results.resampling import single_unit, unit_weights
+from emppl.results.resampling import single_unit
+from emppl.results.scores import unit_weights
 from emppl.results.simulation import modelled_sites, simulate, site_shape
 from emppl.results.uncertainty import FIXED, OK, Errors
 from emppl.surrogate import Posterior

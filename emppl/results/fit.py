@@ -12,8 +12,16 @@ import pandas as pd
 from emppl.algorithms import Certificate
 from emppl.protocol import Vector
 from emppl.results import comparison, display, explanation, export, plots, resampling, storage
+from emppl.results.scores import curved
 from emppl.results.specification import Specification, generator
-from emppl.results.uncertainty import MOST_CELLS, Errors, Information, check_count, check_level, observed_information
+from emppl.results.uncertainty import (
+    MOST_CELLS,
+    Errors,
+    Information,
+    check_count,
+    check_level,
+    observed_information,
+)
 from emppl.surrogate import ModelSurrogate, Posterior, impute
 from emppl.surrogate.quantities import Quantities
 from emppl.surrogate.readout import Moments
@@ -124,7 +132,7 @@ class Fit:
     @cached_property
     def information(self) -> Information:
         """The curvature of `objective` at the estimate, in the surrogate's coordinates."""
-        return observed_information(self.surrogate, self.x, self.objective, self.converged)
+        return observed_information(curved(self.surrogate, self.x), self.x, self.objective, self.converged)
 
     @cached_property
     def stderr(self) -> dict[str, Any]:

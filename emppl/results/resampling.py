@@ -12,17 +12,13 @@ from emppl.algorithms.problem import Matrix
 from emppl.errors import ConvergenceWarning, FitError, ModelError
 from emppl.graph.levels import Level
 from emppl.results.labels import Relabeller
+from emppl.results.scores import unit_scores, unit_weights
 from emppl.results.uncertainty import Information
-from emppl.surrogate import ModelSurrogate, Posterior
+from emppl.surrogate import ModelSurrogate
 from emppl.surrogate.passes import CORES
 
 # The difference step of the scores, in standard errors.
 STEP = 1e-3
-
-
-def unit_weights(root: Level) -> Any:
-    """How many times each independent unit counts."""
-    return np.ones(root.size) if root.weight is None else root.weight
 
 
 def single_unit(root: Level, subject: str) -> str:
@@ -38,10 +34,7 @@ def sandwich_root(surrogate: ModelSurrogate, information: Information) -> Matrix
     """A root of ``H⁻¹ B H⁻¹``, where ``B`` is the covariance of the sum of the units' scores (White, 1982)."""
     _require_units(surrogate, "A sandwich error")
     x, root, roots = information.x, information.root, surrogate.graph.roots
-    scores = np.zeros((len(root), sum(level.size for level in roots)))
-    for row, step in zip(scores, STEP * root, strict=True):
-        with np.errstate(invalid="ignore"):
-            row[:] = (Posterior(surrogate, x + step).scores() - Posterior(surrogate, x - step).scores()) / (2 * STEP)
+    scores = unit_scores(surrogate, x, STEP * root) / STEP
     meat = np.zeros((len(root), len(root)))
     for level, own in zip(roots, np.split(scores, np.cumsum([r.size for r in roots])[:-1], axis=1), strict=True):
         weights = unit_weights(level)

@@ -57,7 +57,10 @@ class Run:
 
 
 class Race:
-    """Collects runs. `method`, `tol` and `max_iter` are those of each descent."""
+    """Collects runs. `method`, `tol` and `max_iter` are those of each descent.
+
+    Differences below `resolution` are not worth searching for, as on a subsample.
+    """
 
     def __init__(
         self,
@@ -67,11 +70,12 @@ class Race:
         max_iter: int | None,
         progress: Progress,
         surrogate: ModelSurrogate | None = None,
+        resolution: float = 0.0,
     ) -> None:
         self.starts, self.surrogate = starts, surrogate or starts.surrogate
         self._settings = method, tol, max_iter, progress
         self.runs: list[Run] = []
-        self.slack = AGREEMENT * self.surrogate.total_weight
+        self.slack = max(AGREEMENT * self.surrogate.total_weight, resolution)
 
     @property
     def best(self) -> Run:
@@ -95,7 +99,7 @@ class Race:
     def run(self, x: Vector, rival: Run | None) -> Run:
         """Descend from ``x`` until it has roughly converged, or has no prospect of beating the rival."""
         run = Run(Descent(self.surrogate, x, *self._settings))
-        descent, rough = run.descent, ROUGH_TOL * self.surrogate.total_weight
+        descent, rough = run.descent, self.slack * ROUGH_TOL / AGREEMENT
         target = rival.rank[2] + self.slack if rival and not any(rival.rank[:2]) else np.inf
         slow = 0
         while descent.status is Status.RUNNING and (descent.remaining > rough or not descent.tol):

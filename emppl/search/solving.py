@@ -20,6 +20,8 @@ from emppl.surrogate.blockwise import has_kinks
 
 # Distinct optima of a subsample that are tried on all the data, if they are within this many standard errors.
 FINALISTS, MARGIN = 3, 3.0
+# A difference in the log-likelihood of a subsample that says nothing of all the data.
+SAMPLE_RESOLUTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ class _Solver:
             starts = Starts(views, self.rng)
             for runner in self.surrogate.runners if self.surrogate.in_memory else ():
                 runner.compile_meanwhile(starts.pooled, "totals")
-            return Race(starts, self.method if self._is_penalized else "accelerated", None, None, self.progress)
+            method = self.method if self._is_penalized else "accelerated"
+            resolution = SAMPLE_RESOLUTION * self.surrogate.n_rows / views.surrogate.n_rows
+            return Race(starts, method, None, None, self.progress, resolution=resolution)
         return Race(Starts(views, self.rng), self.method, settings.tol, settings.max_iter, self.progress)
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:
