@@ -102,8 +102,8 @@ def _check_masked_latents(factor: "Factor") -> None:
         ungated = not {*map(_origin, parent.gates)} <= {*map(_origin, factor.site.gates)}
         if row or ungated or (parent.gates and parent.data is not None):
             raise ModelError(
-                f"Site {factor.site.name!r}{f', row {row},' if row else ''} depends on {parent.name!r}, which is masked "
-                f"there. Mask both, or only the observation: NaN in obs= marks a gap and keeps the latent."
+                f"Site {factor.site.name!r}{f', row {row},' if row else ''} depends on {parent.name!r}, which is "
+                "masked there. Mask both, or only the observation: NaN in obs= marks a gap and keeps the latent."
             )
 
 

@@ -145,8 +145,8 @@ def _split(coupled: Coupled, reader: Site, sites: Sequence[Site], split: dict[La
     entries = prod(latent.shape[axis] for axis in split[latent].union(coupled.axes))
     if latent.continuous and entries > MOST_DIMENSIONS:
         raise ModelError(
-            f"Site {reader.name!r} reads {entries} entries of the continuous latent {record.name!r} at once, and at most "
-            f"{MOST_DIMENSIONS} dimensions can be integrated out. Let each row read only its own. {MAXIMIZE_INSTEAD}"
+            f"Site {reader.name!r} reads {entries} entries of the continuous latent {record.name!r} at once, and "
+            f"at most {MOST_DIMENSIONS} can be integrated out. Let each row read only its own. {MAXIMIZE_INSTEAD}"
         )
     if (entries > MOST_ENTRIES and not latent.continuous) or split[latent].issuperset(coupled.axes):
         raise ModelError(
@@ -176,7 +176,7 @@ class _Reader:
         factors = []
         for site in sites:
             rank = len(site.record.shape)
-            box = tuple(host.along(np.arange(n, dtype=np.int32), a, rank) for a, n in enumerate(site.record.shape))
+            box = tuple(host.along(host.counting(n), a, rank) for a, n in enumerate(site.record.shape))
             factors += [factor for density in site.densities for factor in self._push(site, density, box)]
         for factor in factors:
             self._find_chains(factor)

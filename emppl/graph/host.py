@@ -5,6 +5,7 @@ Common operations run in NumPy: JAX would compile each alone, and would fill in 
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from emppl.graph.nodes import Node, Op, compact, name_of, walk
 
 # What a NaN becomes as an integer: out of range as an index, where JAX would make it 0.
 NOT_AN_INTEGER = np.iinfo(np.int32).min
+
+_COUNTING: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def _select(which: Any, *cases: Any) -> Any:
@@ -150,6 +153,15 @@ def _move(name: str, params: Mapping[str, Any], node: Op, operands: list[Any]) -
             axis = params["dimension"]
             return along(np.arange(node.shape[axis], dtype=node.dtype), axis, len(node.shape))
     return None
+
+
+def counting(length: int) -> Any:
+    """0, 1, 2, ... as a read-only array that is shared while in use: on narrow data, copies would outweigh it."""
+    array = _COUNTING.get(length)
+    if array is None:
+        array = _COUNTING[length] = np.arange(length, dtype=np.int32 if length < 2**31 else int)
+        array.flags.writeable = False
+    return array
 
 
 def along(values: Any, axis: int, rank: int) -> Any:

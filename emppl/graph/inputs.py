@@ -104,9 +104,7 @@ def _plain(value: Any) -> Any:
         return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else _widen(value.data)
     if isinstance(value, pd.Series | pd.DataFrame):
         array = value.to_numpy()
-    elif isinstance(value, np.ndarray):
-        array = np.asarray(value)
-    elif type(value) is list and len({np.shape(item) for item in value}) == 1:
+    elif isinstance(value, np.ndarray) or (type(value) is list and len({np.shape(item) for item in value}) == 1):
         array = np.asarray(value)
     else:
         return _widen(value)

@@ -66,7 +66,7 @@ def arrange(factors: Sequence[Factor]) -> tuple[list[Level], list[Factor]]:
         if rows is None:
             level = Level(variable.count, level, units)
             level.parent.children.append(level)  # type: ignore[union-attr]
-            rows = units = np.arange(variable.count)
+            rows = units = host.counting(variable.count)
         level.rows[variable], homes[variable] = rows, (level, units)
     for factor in factors:
         if factor.uses:
@@ -104,7 +104,7 @@ class _Nesting:
     def __init__(self, factors: Sequence[Factor]) -> None:
         variables = list(dict.fromkeys(use.variable for factor in factors for use in factor.uses.values()))
         # Steps come last among equals, so that a level is ordered by time; then the model's first variable.
-        self.order = sorted(reversed(variables), key=lambda variable: (-variable.count, variable.steps))
+        self.order = sorted(variables, key=lambda variable: (variable.count, not variable.steps))[::-1]
         self.rank = {variable: rank for rank, variable in enumerate(self.order)}
         self.maps: dict[Variable, dict[Variable, Any]] = defaultdict(dict)
         for factor in factors:
@@ -214,7 +214,7 @@ def _plate_of(variable: Variable) -> tuple[Hashable, Any]:
     axis = next(iter(long or [axis for axis in keys if axis in variable.axes]), None)
     if axis is None:
         return variable, np.zeros(variable.count, int)
-    positions = host.along(np.arange(record.shape[axis], dtype=np.int32), axis, len(record.shape))
+    positions = host.along(host.counting(record.shape[axis]), axis, len(record.shape))
     return (keys[axis], record.shape[axis]), variable.rows(positions)
 
 

@@ -45,7 +45,12 @@ class Leaf(Node):
     """An input that is supplied later."""
 
     def __init__(self, shape: Shape, dtype: Any) -> None:
-        self.shape, self.dtype, self.sources = shape, dtype, frozenset([self])
+        self.shape, self.dtype = shape, dtype
+
+    @property
+    def sources(self) -> frozenset["Leaf"]:  # type: ignore[override]
+        # Stored, it would be a cycle that keeps the data alive until Python's next collection.
+        return frozenset([self])
 
 
 class Marker(Leaf):

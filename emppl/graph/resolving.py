@@ -25,7 +25,12 @@ _CONSTRAINTS = {"positive": constraints.positive, "unit": constraints.unit_inter
 
 def resolve(traced: Trace, treatment: Treatment) -> Model:
     """Settle every site's value, and check the data."""
-    return _Resolver(traced, treatment).model()
+    resolver = _Resolver(traced, treatment)
+    try:
+        return resolver.model()
+    finally:
+        # Its closures refer to it, which would keep the data alive until Python's next collection.
+        vars(resolver).clear()
 
 
 class _Resolver:
@@ -202,7 +207,8 @@ class _Resolver:
                 else "has a support that emppl cannot integrate over"
             )
             raise ModelError(
-                f"Other sites read missing values of {site.name!r}, which {cause}. Drop those rows, or mask the sites that read them."
+                f"Other sites read missing values of {site.name!r}, which {cause}. "
+                "Drop those rows, or mask the sites that read them."
             )
         return Continuous(site, _whole(record), self.treatment.refinement)
 

@@ -1,6 +1,7 @@
 """For each JAX primitive, which entries of its operands one entry of its result needs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -235,10 +236,7 @@ def _runs(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[int], list[
 
     sides = ends(new), ends(old)
     cuts = [1, *sorted(set(sides[0].values()) & set(sides[1].values()))]
-    runs = [
-        [[a for a, end in side.items() if lo < end <= hi] for side in sides]
-        for lo, hi in zip(cuts, cuts[1:], strict=False)
-    ]
+    runs = [[[a for a, end in side.items() if lo < end <= hi] for side in sides] for lo, hi in pairwise(cuts)]
     return [(after, before) for after, before in runs]
 
 

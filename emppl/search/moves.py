@@ -87,7 +87,7 @@ class Moves:
 
     def _blur(self) -> Vector:
         """Mix in noise, which frees the units that probabilities near 0 had shut out of a state."""
-        share = self.rng.choice([0.03, 0.1, 0.3, 0.6])
+        share = self.rng.choice([0.1, 0.3, 0.6])
         blurred = []
         for own in self.current:
             moved = self.rng.random((len(own), 1)) < share

@@ -21,8 +21,8 @@ STRETCH, HORIZON = 5, 60
 FEWEST_STARTS, USUAL_STARTS, MOST_STARTS, CONFIRMATIONS = 6, 16, 40, 4
 # The fewest starts are enough if all of them agree, typically within this many iterations.
 EASY = 12
-# Moves end after this many failures in a row for each state, if the best optimum was confirmed and if it was not.
-BRIEF_PATIENCE, LONG_PATIENCE, MOST_FAILURES = 2, 20, 200
+# Moves end after this many failures in a row: for each state if several starts found the best optimum, else in all.
+BRIEF_PATIENCE, MOST_FAILURES = 2, 200
 # Beyond the fewest starts, a search ends once its passes have handled this many numbers: about half a minute.
 BUDGET = 8e9
 
@@ -131,7 +131,7 @@ class Race:
         states = sum(group.size - 1 for group in groups)
         moves = Moves(self.starts, self.best.descent.bound)  # type: ignore[arg-type]
         for attempt in itertools.count():
-            patience = states * (BRIEF_PATIENCE if self.agreeing >= CONFIRMATIONS else LONG_PATIENCE)
+            patience = states * BRIEF_PATIENCE if self.agreeing >= CONFIRMATIONS else MOST_FAILURES
             if failures >= min(patience, MOST_FAILURES) or self._spent >= BUDGET:
                 return
             if self._try(moves.draw(attempt)):

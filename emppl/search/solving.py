@@ -11,6 +11,7 @@ from emppl.algorithms import SPESO, Certificate, Descent, Progress, Status, cert
 from emppl.batches import Hosts, PooledSurrogate
 from emppl.errors import FitError
 from emppl.protocol import Vector
+from emppl.search.blas import one_blas_thread
 from emppl.search.keeping import Keeper
 from emppl.search.race import Race, Run
 from emppl.search.sampling import search_views
@@ -73,7 +74,7 @@ def solve(
 ) -> Outcome:
     """Search for the best optimum, from `init` if there is one. Ctrl-C ends the search at the best point so far."""
     hosts = surrogate.hosts if isinstance(surrogate, PooledSurrogate) else Hosts()
-    with Progress(not hosts.index and settings.progress) as progress:
+    with one_blas_thread(), Progress(not hosts.index and settings.progress) as progress:
         with hosts.together():
             solver = _Solver(surrogate, settings, rng, progress, hosts)
         try:
@@ -83,6 +84,9 @@ def solve(
             if (outcome := solver.interrupted()) is None:
                 raise
             return outcome
+        finally:
+            # The keeper and the descents refer to each other through it, which would keep the data alive.
+            progress.observer = None
 
 
 def _is_clear(race: Race) -> bool:

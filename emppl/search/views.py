@@ -107,7 +107,7 @@ class Views:
             for variable, (source, _) in enumerate(part.variables):
                 if isinstance(source, StandIn) or source.latent.integrated or source.latent.truncated:
                     continue
-                member, key = _member(part, number, variable, part.originals[pick], 1.0 if weight is None else weight)
+                member, key = _member(part, number, variable, part.originals(pick), 1.0 if weight is None else weight)
                 groups.setdefault(key, Group(part.plan.sizes[variable])).members.append(member)
         self.groups = [group for group in groups.values() if group.size > 1]
 

@@ -29,7 +29,7 @@ class Pass(NamedTuple):
 
 
 class Expansion:
-    """The negative expected log-posterior from one pass. Row-wise terms make it exact only at the pass's trial point."""
+    """The negative expected log-posterior from one pass. With row-wise terms it is exact only at the trial point."""
 
     def __init__(self, surrogate: "ModelSurrogate", totals: Totals) -> None:
         self.surrogate, self.totals = surrogate, totals
@@ -75,8 +75,8 @@ class ModelBound:
             return None
         name = self.surrogate.space.blocks[int(self._header[UNBOUNDED]) - 1].name
         return (
-            f"The posterior density of {name!r} is unbounded at a boundary: its prior has a concentration below 1, and "
-            "the data give some entry too little weight to outweigh that. Use concentrations of 1 or more, or priors=False"
+            f"The posterior density of {name!r} is unbounded at a boundary: its prior has a concentration below 1, "
+            "which the data do not outweigh in some entry. Use concentrations of 1 or more, or priors=False"
         )
 
     def evaluate(self, y: Vector) -> tuple[float, Vector]:

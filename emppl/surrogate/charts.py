@@ -93,7 +93,7 @@ class Unit(Positive):
 
 
 class Simplex(Positive):
-    """Softmax coordinates, one for each entry, so that any of them can be 0. Free entries share what held ones leave."""
+    """Softmax coordinates, one for each entry, so that any can be 0. Free entries share what held ones leave."""
 
     rank = 1
     requirement = "probabilities that sum to 1 along the last axis"

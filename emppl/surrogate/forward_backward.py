@@ -1,7 +1,7 @@
 """The forward-backward recursions in scaled probabilities, which answer NaN where they would not be exact.
 
-Possible states are never let underflow: they are held at `TINY`, and marked by a minus sign. That overstates them, so the result is right
-whenever the posterior gives the held states no weight, which the backward pass checks.
+Possible states are never let underflow: they are held at `TINY`, and marked by a minus sign. That overstates them, so
+the result is right whenever the posterior gives the held states no weight, which the backward pass checks.
 
 A long chain is cut into pieces that run side by side. Each starts from a guess, and the guesses are replaced by the
 ends of their neighbours until they agree, which they soon do if the chain forgets its past.

@@ -10,6 +10,7 @@ import numpy as np
 
 from emppl.errors import ModelError
 from emppl.families.multivariate_normal import IncompleteNormal
+from emppl.graph import host
 from emppl.graph.cells import columns_of
 from emppl.graph.factors import Factor, Variable
 from emppl.graph.levels import Level, is_identity
@@ -81,13 +82,13 @@ class Part:
         """The same plan on other rows. Their results cannot be carried back."""
         return replace(self, rows=rows, units=None, merged=None)
 
-    @property
-    def originals(self) -> Any:
-        """For each of `rows`, the position among `units` of one that it stands for."""
-        positions = np.arange(self.rows.size)
-        if self.merged is not None:
-            positions[self.merged] = np.arange(len(self.merged))
-        return positions
+    def originals(self, rows: Any) -> Any:
+        """For some of `rows`, the position among `units` of one that each stands for."""
+        if self.merged is None:
+            return rows
+        positions = np.empty(self.rows.size, int)
+        positions[self.merged] = np.arange(len(self.merged))
+        return positions[rows]
 
     def by_unit(self, blocks: Any) -> Any:
         """Results in blocks, with a first axis for `units`."""
@@ -113,7 +114,7 @@ def build_parts(root: Level, *, merge: bool = True, ungrouped: Collection[str] =
                     rows, gaps = np.broadcast_arrays(level.root_units(owner), gaps)
                     kinds = kinds | (np.bincount(rows[gaps], minlength=root.size) > 0)
     if kinds.min() == kinds.max():
-        yield _Builder(root, packings, np.arange(root.size, dtype=np.int32), ungrouped).part(root.size, merge)
+        yield _Builder(root, packings, host.counting(root.size), ungrouped).part(root.size, merge)
         return
     for kind in np.unique(kinds):
         units = np.flatnonzero(kinds == kind)

@@ -21,7 +21,7 @@ from emppl.surrogate.sweep import Guide, Sweep, compiled_sweep
 
 CORES = os.cpu_count() or 1
 # One compiled loop uses one core, so threads share the blocks. Each needs about this many numbers to be worth waking.
-THREAD_NUMBERS = 100_000
+THREAD_NUMBERS = 200_000
 # Up to this many numbers, scoring each cell alone costs less than compiling a second way to do it.
 DIRECT_NUMBERS = 100_000
 # After a pass that needed more care, this many more take it before the faster way is tried again.

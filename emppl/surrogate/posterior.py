@@ -61,9 +61,10 @@ class Posterior:
                     variable for child in tier.children for lower in child.descend() for variable in lower.variables
                 ]
                 if below and (above := part.plan.integrated.intersection(tier.variables)):
+                    inner, outer = part.plan.names[below[0]], part.plan.names[min(above)]
                     raise ModelError(
-                        f"The cells of {part.plan.names[below[0]]!r} share the continuous latent {part.plan.names[min(above)]!r}, "
-                        "so their joint mode cannot be found exactly. Take the argmax of marginals() instead."
+                        f"The cells of {inner!r} share the continuous latent {outer!r}, so their joint mode cannot be "
+                        "found exactly. Take the argmax of marginals() instead."
                     )
         return self._states(self.checked(self.details("max")))
 
@@ -82,7 +83,7 @@ class Posterior:
             if impossible.size:
                 raise DataError(
                     f"{self._locate(runner, int(impossible[0]))}: the data has probability 0 under every state. "
-                    "Correct or drop the row, or relax the zeros and bounds in the model, init= or fixed= that rule it out."
+                    "Correct or drop the row, or relax the zeros or bounds that rule it out, in init= or fixed= too."
                 )
         return details
 

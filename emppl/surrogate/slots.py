@@ -263,8 +263,8 @@ def _order(packing: Packing, dimension: int) -> int:
     if dimension > MOST_DIMENSIONS:
         raise ModelError(
             f"Integrating out {_names([packing])} takes {dimension} continuous dimensions in one unit. Quadrature "
-            f"allows {MOST_DIMENSIONS}, unless the model is linear and Gaussian in them. Use fewer, or drop the rows with "
-            f"most gaps. {MAXIMIZE_INSTEAD}"
+            f"allows {MOST_DIMENSIONS}, unless the model is linear and Gaussian in them. Use fewer, or drop the "
+            f"rows with most gaps. {MAXIMIZE_INSTEAD}"
         )
     if refinement >= len(ORDERS[dimension]):
         raise ModelError(

@@ -141,8 +141,8 @@ class Space:
             shapes = [self.blocks[position].value.shape for position in parameter.positions]
             if [leaf.shape for leaf in jax.tree.leaves(values.get(parameter.name))] != shapes:
                 raise ModelError(
-                    f"On these arguments the model needs a parameter {parameter.name!r} of shape {shapes[0]}, which the "
-                    "fit does not have. Pass the same numbers of components, categories and columns as when fitting."
+                    f"On these arguments the model needs a parameter {parameter.name!r} of shape {shapes[0]}, which "
+                    "the fit lacks. Pass the same numbers of components, categories and columns as when fitting."
                 )
         return self.overridden(np.zeros(self.size), {p.name: values[p.name] for p in self.model.parameters})
 
