@@ -33,6 +33,8 @@ def cells(path, kind):
     return [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == kind]
 
 
+# ArviZ 1's forest plot calls a method that xarray has deprecated.
+@pytest.mark.filterwarnings("ignore:Dataset.to_array is deprecated:FutureWarning")
 @each([page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))])
 def test_examples_run_in_order(path, tmp_path, monkeypatch):
     # Prose becomes blank lines, so that a traceback gives the page's line numbers.
