@@ -155,6 +155,20 @@ def test_separate_random_intercepts_and_slopes_in_ragged_long_format():
     assert_allclose([moment[5] for moment in fit.latent_moments()["slope"]], [0.4, 1.3])
 
 
+def test_variance_that_the_data_do_not_support_is_on_its_boundary():
+    def model(y):
+        mean, between, within = numpyro.param("mean", 0.0), spread("between", 1.0), spread("within", 1.0)
+        with numpyro.plate("groups", len(y)):
+            effect = numpyro.sample("effect", dist.Normal(mean, between))
+            numpyro.sample("y", dist.Normal(effect[:, None], within).expand(y.shape).to_event(1), obs=y)
+
+    y = np.random.default_rng(5).normal(size=(30, 4))
+    y -= 0.5 * y.mean(1, keepdims=True)
+    fit = emppl.em(model).fit(y)
+    assert fit.certificate.kind == "boundary"
+    assert_allclose([fit.params["between"], fit.params["within"]], [0, y.std()], atol=1e-4)
+
+
 def test_positive_latent_with_weights_gives_the_negative_binomial():
     counts, weights = np.arange(8), np.array([30.0, 25, 18, 11, 7, 4, 2, 1])
 

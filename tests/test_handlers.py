@@ -181,3 +181,14 @@ def test_zero_inflation_step(generic):
     assert_allclose(start.marginals()["y_component"][:, 1], structural, atol=1e-10)
     expected = {"gate": structural.mean(), "rate": y.sum() / (1 - structural).sum()}
     assert_same_params(em_steps(model, y, init=start).params, expected, rtol=1e-5 if generic else 1e-8)
+
+
+def test_factor_that_adds_up_the_rows_does_not_couple_them():
+    def summed(x):
+        w, mu, sd = simplex("w", 2), real("mu", 2), positive("sd", 2)
+        with numpyro.plate("rows", len(x)):
+            z = numpyro.sample("z", dist.Categorical(w))
+        numpyro.factor("x", dist.Normal(mu[z], sd[z]).log_prob(x).sum())
+
+    x = noise("x", 200)
+    assert_allclose(evaluate(summed, x).score_samples(), evaluate(gaussian_mixture, x).score_samples(), rtol=1e-10)

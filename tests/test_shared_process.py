@@ -9,10 +9,22 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from checks import assert_same_fit, compilations, em_steps
-from models import N, clusters, gaussian_mixture, hmm, mixture_of_regressions, noise, positive, simplex, with_gaps
+from checks import assert_descends, assert_same_fit, compilations, em_steps
+from models import (
+    N,
+    clusters,
+    full_mixture,
+    gaussian_mixture,
+    hmm,
+    mixture_of_regressions,
+    noise,
+    positive,
+    simplex,
+    with_gaps,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer import MCMC, NUTS
+from threadpoolctl import threadpool_info
 
 import emppl
 
@@ -111,3 +123,16 @@ def test_refit_on_new_data_of_the_same_shape_compiles_nothing(model, first, seco
     assert compiled == []
     assert_allclose(scores.sum(), fit.log_likelihood)
     assert fit.log_likelihood > em_steps(model, second, init=estimator.fit(first), n=0).log_likelihood
+
+
+def test_stacks_of_large_covariances_fit_without_hanging():
+    """JAX 0.10 can deadlock on two cores when it factorizes two large stacks at once."""
+    x = noise("wide", 3000, 64)
+    start = {"w": np.ones(8) / 8, "mu": x[:8] / 10, "cov": np.tile(np.eye(64), (8, 1, 1))}
+    assert_descends(em_steps(full_mixture, x, 8, n=5, init=start))
+
+
+def test_blas_threads_are_left_as_they_were():
+    before = threadpool_info()
+    emppl.em(gaussian_mixture).fit(clusters([-3, 3]))
+    assert all(library in threadpool_info() for library in before)

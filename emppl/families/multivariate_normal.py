@@ -1,6 +1,7 @@
 """The multivariate normal family, with or without missing coordinates."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from emppl.families.base import EPS, Arguments, Array, Family, Form, Statistics, Update, register
-from emppl.families.linalg import cholesky, diagonal, invert_triangle
+from emppl.families.linalg import diagonal, invert_triangle
 from emppl.families.normal import LOG_ROOT_TWO_PI, least_variance, squared_deviations
 
 
@@ -158,25 +159,34 @@ class IncompleteNormal(MultivariateNormal):
         return False
 
     def log_kernel(self, args: Arguments) -> Array:
-        factor, white, _ = self._condition(args)
-        return -0.5 * (white**2).sum() - jnp.log(diagonal(factor)).sum() - args["seen"].sum() * LOG_ROOT_TWO_PI
+        return self._condition(args)[0]
 
     def score(self, eta: Array, args: Arguments, centre: Array) -> Array:
         """Its expectation over the missing coordinates."""
-        _, _, gain = self._condition(args)
-        unseen = ~args["seen"]
-        leftover = jnp.where(_outer(unseen, unseen), self._covariance(args) - gain.T @ gain, 0.0)
-        completed = {"value": self.mean(args)}
+        (_, mean, covariance), unseen = self._condition(args), ~args["seen"]
+        leftover = jnp.where(_outer(unseen, unseen), covariance, 0.0)
+        completed = {"value": jnp.where(unseen, mean, args["value"])}
         return super().score(eta, completed, centre) + (self._quadratic_form(eta) * leftover).sum()
 
     def mean(self, args: Arguments) -> Array:
-        _, white, gain = self._condition(args)
-        return jnp.where(args["seen"], args["value"], args["loc"] + white @ gain)
+        return jnp.where(args["seen"], args["value"], self._condition(args)[1])
 
     def _condition(self, args: Arguments) -> tuple[Array, Array, Array]:
-        """The Cholesky factor of the seen block, and by it the whitened residual and cross-covariance."""
-        seen, covariance = args["seen"], self._covariance(args)
-        factor = cholesky(jnp.where(_outer(seen, seen), covariance, np.eye(self.size)))
-        both = jnp.concatenate([(args["value"] - args["loc"])[:, None], covariance], axis=1)
-        solved = invert_triangle(factor) @ jnp.where(seen[:, None], both, 0.0)
-        return factor, solved[:, 0], solved[:, 1:]
+        """The log-density of what is seen, and the mean and covariance given it.
+
+        Conditioning on one coordinate at a time vectorizes over rows, where a factorization of each would not.
+        """
+        at = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+        def observe(state: Any, coordinate: Any) -> tuple[Any, Array]:
+            (mean, covariance, row), (position, value, seen) = state, coordinate
+            variance, error = jnp.where(seen, at(row, position), 1.0), jnp.where(seen, value - at(mean, position), 0.0)
+            gain = row * (seen / variance)
+            log_density = -0.5 * (error**2 / variance + jnp.log(variance)) - seen * LOG_ROOT_TWO_PI
+            # Handing the next row on lets the matrix be updated in place.
+            covariance = covariance - _outer(gain, row)
+            return (mean + gain * error, covariance, at(covariance, position + 1)), log_density
+
+        whole, coordinates = self._covariance(args), (np.arange(self.size), args["value"], args["seen"])
+        (mean, covariance, _), each = jax.lax.scan(observe, (args["loc"], whole, whole[0]), coordinates)
+        return each.sum(), mean, covariance

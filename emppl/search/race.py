@@ -21,8 +21,9 @@ STRETCH, HORIZON = 5, 60
 FEWEST_STARTS, USUAL_STARTS, MOST_STARTS, CONFIRMATIONS = 6, 16, 40, 4
 # The fewest starts are enough if all of them agree, typically within this many iterations.
 EASY = 12
-# Moves end after this many failures in a row: for each state if several starts found the best optimum, else in all.
-BRIEF_PATIENCE, MOST_FAILURES = 2, 200
+# Moves end after this many failures in a row: for each state if most starts, or several, found the best optimum, and
+# otherwise in all.
+BRIEF_PATIENCE, PATIENCE, MOST_FAILURES = 2, 12, 200
 # Beyond the fewest starts, a search ends once its passes have handled this many numbers: about half a minute.
 BUDGET = 8e9
 
@@ -131,7 +132,8 @@ class Race:
         states = sum(group.size - 1 for group in groups)
         moves = Moves(self.starts, self.best.descent.bound)  # type: ignore[arg-type]
         for attempt in itertools.count():
-            patience = states * BRIEF_PATIENCE if self.agreeing >= CONFIRMATIONS else MOST_FAILURES
+            each = BRIEF_PATIENCE if self.agreeing > len(self.runs) * 2 / 3 else PATIENCE
+            patience = states * each if self.agreeing >= CONFIRMATIONS else MOST_FAILURES
             if failures >= min(patience, MOST_FAILURES) or self._spent >= BUDGET:
                 return
             if self._try(moves.draw(attempt)):

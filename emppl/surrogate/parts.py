@@ -201,7 +201,8 @@ class _Builder:
         numbers = cost_of(plan).total + sum(term.work for term in plan.terms)
         chained = any(tier.links for tier in plan.root.descend())
         # Short blocks waste a matrix product, and leave a chain's steps little to do.
-        shortest = min(128 if chained else 256, max(2**23 // numbers, 1))
+        conditioned = any(isinstance(term.family, IncompleteNormal) for term in plan.terms)
+        shortest = min(128 if chained else 16 if conditioned else 256, max(2**23 // numbers, 1))
         return int(np.clip(tuning().block_numbers // numbers, shortest, tuning().longest_block))
 
     def _tier(self, level: Level) -> Tier:
