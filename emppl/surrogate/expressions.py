@@ -119,5 +119,6 @@ def contract(left: Any, right: Any, summed: Sequence[int]) -> Any:
         operands.append(array.reshape(sizes if batch else sizes[1:]))
         contracted.append([(groups[2] is inner) + bool(batch)])
         order += free
-    product = jax.lax.dot_general(*operands, (contracted, ([0], [0]) if batch else ((), ())))  # type: ignore[arg-type,misc]
+    batched = [0] if batch else []
+    product = jax.lax.dot_general(operands[0], operands[1], ((contracted[0], contracted[1]), (batched, batched)))
     return product.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)).reshape(shape)
