@@ -155,18 +155,31 @@ def test_separate_random_intercepts_and_slopes_in_ragged_long_format():
     assert_allclose([moment[5] for moment in fit.latent_moments()["slope"]], [0.4, 1.3])
 
 
-def test_variance_that_the_data_do_not_support_is_on_its_boundary():
-    def model(y):
-        mean, between, within = numpyro.param("mean", 0.0), spread("between", 1.0), spread("within", 1.0)
-        with numpyro.plate("groups", len(y)):
-            effect = numpyro.sample("effect", dist.Normal(mean, between))
-            numpyro.sample("y", dist.Normal(effect[:, None], within).expand(y.shape).to_event(1), obs=y)
+@pytest.mark.parametrize("units", [1, 1e4])
+@pytest.mark.parametrize("centred", [True, False], ids=["mean in the latent", "mean in the rows"])
+def test_variance_that_the_data_do_not_support_leaves_least_squares(centred, units):
+    def model(x, group, y):
+        mean, slope = numpyro.param("mean", 0.0), numpyro.param("slope", 0.0)
+        between, within = spread("between", 1.0), spread("within", 1.0)
+        with numpyro.plate("groups", 30):
+            effect = numpyro.sample("effect", dist.Normal(mean if centred else 0.0, between))
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Normal(effect[group] + slope * x + (0.0 if centred else mean), within), obs=y)
 
-    y = np.random.default_rng(5).normal(size=(30, 4))
-    y -= 0.5 * y.mean(1, keepdims=True)
-    fit = emppl.em(model).fit(y)
-    assert fit.certificate.kind == "boundary"
-    assert_allclose([fit.params["between"], fit.params["within"]], [0, y.std()], atol=1e-4)
+    rng = np.random.default_rng(5)
+    group = np.r_[np.arange(30), rng.integers(30, size=120)]
+    x, error = rng.normal(1, 1, 150), rng.normal(size=150)
+    y = units * (3 + 2 * x + error - 0.6 * (np.bincount(group, error) / np.bincount(group))[group])
+    design = np.column_stack([np.ones(150), x])
+    coefficients, (squares,), *_ = np.linalg.lstsq(design, y)
+    errors = np.sqrt(squares / 150 * np.linalg.inv(design.T @ design).diagonal())
+
+    fit = emppl.em(model).fit(x, group, y)
+    table = fit.summary()
+    assert fit.certificate.kind == table.status["between"] == "boundary"
+    assert fit.params["between"] < 1e-3 * units
+    assert_allclose(table.estimate[["mean", "slope", "within"]], [*coefficients, np.sqrt(squares / 150)], rtol=1e-4)
+    assert_allclose(table.stderr[["mean", "slope"]], errors, rtol=1e-2)
 
 
 def test_positive_latent_with_weights_gives_the_negative_binomial():

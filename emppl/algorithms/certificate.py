@@ -7,12 +7,10 @@ import numpy as np
 
 from emppl.algorithms.curvature import Curvature, measure_curvature
 from emppl.algorithms.problem import Problem, collapse_of, is_finite
-from emppl.protocol import Bound, Surrogate, Vector
+from emppl.algorithms.vanishing import examine_flatness
+from emppl.protocol import Bound, Surrogate
 
 Kind = Literal["optimum", "boundary", "flat", "saddle", "degenerate", "unconverged"]
-
-#: A change of a logarithm that brings it from a boundary to where it counts.
-_FAR = 20.0
 
 
 @dataclass(frozen=True)
@@ -74,20 +72,9 @@ def certify(
     return Certificate(kind, grad_norm, step_norm, smallest, float(np.maximum(1 - smallest, 0.0)), escapes)
 
 
-def _slides(problem: Problem, bound: Bound, curvature: Curvature, direction: Vector) -> bool:
-    """Whether a flat direction is one logarithm on its way to a boundary, as that of a latent's variance can be."""
-    lengths = np.abs(direction / curvature.scales)
-    position = int(lengths.argmax())
-    if not problem.logarithmic[position] or lengths[position] < 0.9 * lengths.sum():
-        return False
-    move = _FAR * (np.arange(len(direction)) == position)
-    rises = [problem.at(bound.x + sign * move).objective - bound.objective for sign in (1, -1)]
-    return bool(min(rises) <= 2 * problem.noise(bound) < max(rises))
-
-
 def _kind(problem: Problem, bound: Bound, curvature: Curvature) -> Kind:
     if curvature.smallest < -curvature.resolution or problem.inward_step(bound).any():
         return "saddle"
     if curvature.smallest <= curvature.resolution:
-        return "boundary" if all(_slides(problem, bound, curvature, d) for d in curvature.flat_directions) else "flat"
+        return "flat" if len(examine_flatness(problem, bound, curvature).flat) else "boundary"
     return "boundary" if curvature.boundary.any() else "optimum"

@@ -74,6 +74,12 @@ class Curvature:
         moved: Mask = (moves > 1e-2 * moves.max(axis=1, keepdims=True, initial=0.0)).any(axis=0)
         return moved
 
+    @property
+    def root(self) -> Matrix:
+        """The directions of positive curvature, each scaled to ``v @ H @ v = 1``."""
+        curved = self.values > self.resolution
+        return np.asarray(self.directions[curved] / np.sqrt(self.weight * self.values[curved])[:, None])
+
     def hessian(self) -> Matrix:
         """``H``, shape (P, P), on the directions measured."""
         dual = np.linalg.solve(self._metric_images @ self.directions.T, self._metric_images)
@@ -89,8 +95,7 @@ class Curvature:
 
         Boundary coordinates and the largest coordinate of each shift group are held fixed: their rows are 0.
         """
-        curved = self.values > self.resolution
-        return (self.directions[curved].T / (self.weight * self.values[curved])) @ self.directions[curved]
+        return self.root.T @ self.root
 
 
 class _Products(NamedTuple):

@@ -11,6 +11,7 @@ from scipy.special import ndtri
 
 from emppl.algorithms.curvature import Curvature, measure_curvature
 from emppl.algorithms.problem import Mask, Matrix, Problem, collapse_of
+from emppl.algorithms.vanishing import examine_flatness
 from emppl.errors import FitError
 from emppl.protocol import Surrogate, Vector
 from emppl.surrogate.quantities import Quantities
@@ -75,12 +76,12 @@ def observed_information(surrogate: Surrogate, x: Vector, objective: float, conv
             "it, with fixed= holding the cells that it set to 0."
         )
     curvature = measure_curvature(problem, bound, dense=True)
-    positive = curvature.values > curvature.resolution
-    curved = curvature.directions[positive]
-    root = curved / np.sqrt(curvature.weight * curvature.values[positive])[:, None]
-    boundary = curvature.boundary | (problem.logarithmic & _is_sliding(root, bound.gradient))
+    vanished, freed, flat = examine_flatness(problem, bound, curvature)
+    curved = np.vstack([curvature.directions[curvature.values > curvature.resolution], freed * curvature.weight**0.5])
+    root = np.vstack([curvature.root, freed])
+    boundary = curvature.boundary | vanished | (problem.logarithmic & _is_sliding(root, bound.gradient))
     offset = np.where(boundary, problem.unshifted(x, problem.anchors(x)), 0.0)
-    unusable = {status: rows * ~boundary for status, rows in _unusable(curvature, converged).items()}
+    unusable = {status: rows * ~boundary for status, rows in _unusable(curvature, flat, converged).items()}
     # The curvature was measured with one coordinate of each softmax held, which says nothing about its logits.
     shifts = [
         np.isin(np.arange(len(x)), line) * curvature.scales[line].max() for line in getattr(surrogate, "shifts", ())
@@ -95,11 +96,11 @@ def _is_sliding(root: Matrix, gradient: Vector) -> Any:
     return (np.abs(root.T @ (root @ gradient)) > 0.2) & (np.linalg.norm(root, axis=0) > 10)
 
 
-def _unusable(curvature: Curvature, converged: bool) -> dict[str, Matrix]:
+def _unusable(curvature: Curvature, flat: Matrix, converged: bool) -> dict[str, Matrix]:
     if not converged:
         weak = curvature.directions[curvature.values <= curvature.resolution]
         return {"unconverged": weak, FLAT: curvature.null_directions}
-    return {FLAT: curvature.flat_directions, "saddle": curvature.directions[curvature.values < -curvature.resolution]}
+    return {FLAT: flat, "saddle": curvature.directions[curvature.values < -curvature.resolution]}
 
 
 @dataclass(frozen=True, eq=False)
