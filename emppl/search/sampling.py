@@ -8,6 +8,8 @@ from emppl.surrogate import ModelSurrogate
 # A sample has at least this many observations, and this many for each parameter.
 FEWEST_OBSERVATIONS, FOR_EACH_PARAMETER = 8192, 10
 FEWEST_ROWS = 64
+# Wide rows bring their own data for the parameters of their columns: this many columns count as one observation.
+COLUMNS = 16
 
 
 def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
@@ -15,7 +17,11 @@ def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
     parts = surrogate.parts
     steps = [max((tier.widths[-1] for tier in part.plan.root.descend() if tier.links), default=1) for part in parts]
     observations = sum(part.rows.size * own for part, own in zip(parts, steps, strict=True))
-    share = max(FEWEST_OBSERVATIONS, FOR_EACH_PARAMETER * surrogate.space.size) / max(observations, 1)
+    cells = sum(max((field.size for field in part.rows.fields), default=0) for part in parts)
+    share = max(
+        FEWEST_OBSERVATIONS / max(observations, 1),
+        FOR_EACH_PARAMETER * surrogate.space.size / max(observations, cells / COLUMNS, 1),
+    )
     sizes = [min(max(int(share * part.rows.size), FEWEST_ROWS), part.rows.size) for part in parts]
     if sum(sizes) > sum(part.rows.size for part in parts) / 2:
         surrogate.guided = True

@@ -64,8 +64,9 @@ class Starts:
         """Numerical parameters can start on a symmetry, such as zero weights, that responsibilities do not break."""
         chosen, x = self.surrogate.numerical, x.copy()
         if self.surrogate.integrates:
-            # Loadings have the data's units, and equal ones are a saddle.
-            scale = np.where(self.surrogate.logarithmic[chosen] | (x[chosen] == 0), 1.0, np.abs(x[chosen]))
+            # Loadings have the data's units, and equal ones are a saddle. Pooling can leave them a hair from 0.
+            sizes = np.abs(x[chosen])
+            scale = np.where(self.surrogate.logarithmic[chosen] | (sizes <= 1e-6 * sizes.max(initial=0)), 1.0, sizes)
             x[chosen] += max(size, 0.02) / 3 * scale * self.rng.normal(size=len(chosen))
         elif not self.surrogate.updates.quadratic:
             scale = np.where(
