@@ -182,6 +182,27 @@ def test_variance_that_the_data_do_not_support_leaves_least_squares(centred, uni
     assert_allclose(table.stderr[["mean", "slope"]], errors, rtol=1e-2)
 
 
+@pytest.mark.parametrize("seed", [5, 6, 7])
+def test_a_vanished_variance_does_not_hide_a_direction_that_is_not_identified(seed):
+    def model(y):
+        mean, offset = numpyro.param("mean", 0.0), numpyro.param("offset", 0.0)
+        between, within = spread("between", 1.0), spread("within", 1.0)
+        with numpyro.plate("groups", len(y)):
+            effect = numpyro.sample("effect", dist.Normal(mean, between))
+            numpyro.sample("y", dist.Normal(offset + effect[:, None], within).expand(y.shape).to_event(1), obs=y)
+
+    y = np.random.default_rng(seed).normal(size=(30, 4))
+    fit = emppl.em(model).fit(y - 0.5 * y.mean(1, keepdims=True))
+    assert fit.certificate.kind == "flat"
+    assert list(fit.summary().status[["mean", "offset", "between"]]) == ["not identified"] * 2 + ["boundary"]
+
+
+def test_search_on_a_sample_does_not_end_on_the_saddle_of_zero_slopes():
+    fit = emppl.em(two_parameter_logistic).fit(item_answers(30_000, 24))
+    assert_allclose(abs(fit.params["slope"]), np.linspace(0.8, 1.8, 24), atol=0.1)
+    assert_allclose(fit.starts.objective, fit.objective, rtol=0.01)
+
+
 def test_positive_latent_with_weights_gives_the_negative_binomial():
     counts, weights = np.arange(8), np.array([30.0, 25, 18, 11, 7, 4, 2, 1])
 

@@ -43,7 +43,11 @@ def examine_flatness(problem: Problem, bound: Bound, curvature: Curvature) -> Fl
             return Flatness(vanished, flat[:0], flat)
         rest = np.linalg.svd(flat[:, vanished])[0].T[vanished.sum() :] @ flat * ~vanished
         root = _conjugate_root(problem, bound, rest, curvature.root) if len(rest) else None
-    return Flatness(vanished, flat[:0], rest) if root is None else Flatness(vanished, root, flat[:0])
+    if root is not None:
+        return Flatness(vanished, root, flat[:0])
+    # These rows have shrunk with the variance, as its gradient has. At that length they would seem to move nothing.
+    shrinkage = np.abs(bound.gradient[vanished]).min() / curvature.weight
+    return Flatness(vanished, flat[:0], rest / np.sqrt(max(shrinkage, 1e-16)))
 
 
 def _slides(problem: Problem, bound: Bound, position: int) -> bool:
@@ -66,7 +70,12 @@ def _conjugate_root(problem: Problem, bound: Bound, directions: Matrix, others: 
     shared = images @ others.T
     own = steps @ images.T - shared @ shared.T
     values, vectors = np.linalg.eigh((own + own.T) / 2)
-    return np.asarray((vectors / np.sqrt(values)).T @ (steps - shared @ others)) if values[0] > 1e-3 * _RISE else None
+    if values[0] <= 1e-3 * _RISE:
+        return None
+    root: Matrix = (vectors / np.sqrt(values)).T @ (steps - shared @ others)
+    # Gradients are noisy here, and can mimic a parabola along a flat direction. The objective cannot.
+    rises = [problem.at(bound.x + step).objective - bound.objective for step in _RISE**0.5 * np.vstack([root, -root])]
+    return root if np.allclose(rises, _RISE / 2, rtol=0.2) else None
 
 
 def _long_step(problem: Problem, bound: Bound, step: Vector) -> tuple[Vector, Vector] | None:
