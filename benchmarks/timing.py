@@ -3,14 +3,20 @@
 import time
 
 
+def timed(function):
+    """The result, and the seconds that it took."""
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
 def seconds(function, repeats=1):
     """The shortest of several runs."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timed(function)[1] for _ in range(repeats))
+
+
+def first_and_second(function):
+    """The result, and the seconds of a first call, which compiles, and of a second."""
+    return *timed(function), seconds(function)
 
 
 def per_iteration(run, iterations, repeats=3):
