@@ -14,7 +14,7 @@ from emppl.graph import Graph
 from emppl.graph.inputs import Arguments
 from emppl.graph.levels import Level
 from emppl.protocol import Vector
-from emppl.surrogate.sweep import Guide
+from emppl.surrogate.sweep import Guide, Points
 
 _REMEDY = "Compute such values from all the data beforehand, and pass them to the model as arguments."
 _READINGS = [Reading(counts, last) for last, counts in product((False, True), (True, False))]
@@ -95,7 +95,7 @@ def _scores(reader: Reader, graph: Graph, x: Vector) -> dict[Level, Any]:
     scores = {root: np.zeros(root.size) for root in graph.roots}
     # Without groups, which come and go with the rows, a batch and its cuts share their compiled code.
     for runner in reader.runners(graph, ungrouped=[site.name for site in graph.model.sites]):
-        part, detail = runner.part, runner.run(x, x, "sum", Guide(1.0, None)).detail
+        part, detail = runner.part, runner.run(Points(x), "sum", Guide(1.0, None)).detail
         assert detail is not None
         weight = 1.0 if part.rows.weight is None else part.rows.weight
         scores[part.root][part.units] = weight * part.by_unit(detail.log_likelihood)

@@ -17,7 +17,6 @@ from emppl.graph import Graph
 from emppl.graph.factors import Factor
 from emppl.graph.inputs import Arguments
 from emppl.graph.sites import Model
-from emppl.protocol import Vector
 from emppl.surrogate import ModelSurrogate
 from emppl.surrogate.bound import Pass
 from emppl.surrogate.compiling import to_host
@@ -25,7 +24,7 @@ from emppl.surrogate.expectation import Totals
 from emppl.surrogate.merging import Summary
 from emppl.surrogate.passes import Runner
 from emppl.surrogate.space import Space
-from emppl.surrogate.sweep import Guide
+from emppl.surrogate.sweep import Guide, Points
 
 
 def _refuse() -> NoReturn:
@@ -113,13 +112,13 @@ class PooledSurrogate(ModelSurrogate):
             sample.runners[position] = runner.on(replace(runner.part, rows=replace(rows, weight=weight)))
         return sample
 
-    def sweep(self, anchor: Vector, trial: Vector, guides: list[Guide] | None = None) -> Pass:
+    def sweep(self, points: Points, guides: list[Guide] | None = None) -> Pass:
         if guides is not None:
             _refuse()
         self.n_passes += 1
         with self.hosts.together():
-            messages = self.hosts.gather((anchor, *self._own_pass(anchor, trial)))
-        if not all(np.array_equal(message[0], anchor, equal_nan=True) for message in messages):
+            messages = self.hosts.gather((points.anchor, *self._own_pass(points)))
+        if not all(np.array_equal(message[0], points.anchor, equal_nan=True) for message in messages):
             raise FitError(
                 "The processes are out of step. Run the same calls with the same options and seed in all of them, "
                 "on the same kind of hardware."
@@ -135,11 +134,11 @@ class PooledSurrogate(ModelSurrogate):
         totals = Totals([own.totals for own in summaries], [own.reference for own in summaries])
         return Pass(sum(message[1] for message in messages), totals, [])
 
-    def _own_pass(self, anchor: Vector, trial: Vector) -> tuple[float, dict[str, Summary]]:
+    def _own_pass(self, points: Points) -> tuple[float, dict[str, Summary]]:
         ledger, log_likelihood = self._survey.ledger, 0.0
         totals: dict[str, Summary] = {}
         for runner in self._survey.kept or read_ahead(self._runners()):
-            sweep = runner.run(anchor, trial, "totals")
+            sweep = runner.run(points, "totals")
             log_likelihood += sweep.log_likelihood
             summaries = map(Summary, *to_host((sweep.totals, sweep.references)))
             for (key, frame), summary in zip(entries_of(runner.part), summaries, strict=True):

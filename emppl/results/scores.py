@@ -8,6 +8,7 @@ import numpy as np
 from emppl.graph.levels import Level
 from emppl.protocol import Surrogate, Vector
 from emppl.surrogate import ModelSurrogate, Posterior
+from emppl.surrogate.bound import NumericalBound
 
 
 def unit_scores(surrogate: ModelSurrogate, x: Vector, steps: Any) -> Any:
@@ -29,8 +30,8 @@ def curved(surrogate: ModelSurrogate, x: Vector) -> Surrogate:
     if not any(density.kinked for site in surrogate.space.model.sites for density in site.densities):
         return surrogate
     bound, steps = surrogate.at(x), 1e-5 * np.where(surrogate.logarithmic, 1.0, np.maximum(np.abs(x), 1e-3))
-    if surrogate.has_hessian:
-        diagonal = surrogate.hessian(x, bound.local.totals).diagonal() / surrogate.total_weight
+    if isinstance(bound, NumericalBound) and surrogate.has_hessian:
+        diagonal = surrogate.hessian(x, bound.curved(x).totals).diagonal() / surrogate.total_weight
         steps[surrogate.numerical] = 1e-3 / np.sqrt(np.maximum(diagonal, 1e-200))
     scores = unit_scores(surrogate, x, np.diag(steps)) / steps[:, None]
     hessian = (scores * np.concatenate([unit_weights(root) for root in surrogate.graph.roots])) @ scores.T

@@ -49,7 +49,7 @@ class Specification:
         while surrogate.is_approximate:
             finer = replace(specification, refinement=specification.refinement + 1)
             following = derive(finer)
-            error = abs(following.sweep(x, x).log_likelihood - surrogate.sweep(x, x).log_likelihood)
+            error = abs(following.log_likelihood(x) - surrogate.log_likelihood(x))
             if not error > SETTLED:
                 return specification, surrogate, error
             specification, surrogate = finer, following

@@ -7,8 +7,7 @@ import numpy as np
 from emppl.errors import ModelError
 from emppl.graph.nodes import Free, name_of, walk
 from emppl.protocol import Vector
-from emppl.surrogate import numerical
-from emppl.surrogate.bound import MOST_ROUNDS, SETTLED, ModelBound
+from emppl.surrogate.bound import ModelBound, NumericalBound
 from emppl.surrogate.compiling import call
 from emppl.surrogate.expectation import HEADER, compiled_assessment
 
@@ -28,23 +27,8 @@ def minimize_block(bound: ModelBound, y: Vector, position: int) -> Vector:
             return np.array(call(assess, y, surrogate.data, [maps], bound.local.totals))[HEADER + len(y) :]
     if position not in updates.numerical:
         return y
-    chosen = np.arange(len(y))[surrogate.space.coordinates.slices[position]]
-    start = value = bound.evaluate(y)[0]
-    noise = 1e-14 * (abs(start) + surrogate.total_weight)
-    for _ in range(MOST_ROUNDS):
-        if surrogate.has_hessian:
-            own, step = np.searchsorted(surrogate.numerical, chosen), np.zeros_like(y)
-            hessian = surrogate.hessian(y, bound.expansion(y).totals)[np.ix_(own, own)]
-            step[chosen] = numerical.newton_step(hessian, bound.evaluate(y)[1][chosen], surrogate.logarithmic[chosen])
-            following = numerical.backtrack(bound.evaluate, y, step, noise)
-        else:
-            following = numerical.quasi_newton(bound.evaluate, y, chosen)
-        if following is None:
-            break
-        y, before, value = following, value, bound.evaluate(following)[0]
-        if before - value <= max(SETTLED * (start - value), noise):
-            break
-    return y
+    assert isinstance(bound, NumericalBound)
+    return bound.minimize_in(y, np.arange(len(y))[surrogate.space.coordinates.slices[position]])
 
 
 def has_kinks(surrogate: "ModelSurrogate") -> bool:

@@ -10,7 +10,8 @@ from emppl.families.base import POSSIBLE
 from emppl.protocol import Vector
 from emppl.surrogate import numerical
 from emppl.surrogate.expectation import COLLAPSED, HEADER, LOG_PRIOR, PENALTY, UNBOUNDED, VALUE, Totals
-from emppl.surrogate.sweep import Detail, Guide
+from emppl.surrogate.hessians import Hessians
+from emppl.surrogate.sweep import Detail, Guide, Points
 
 if TYPE_CHECKING:
     from emppl.surrogate.derived import ModelSurrogate
@@ -56,7 +57,7 @@ class ModelBound:
         self, surrogate: "ModelSurrogate", x: Vector, guides: list[Guide] | None = None, given: Pass | None = None
     ) -> None:
         self.surrogate, self.x, self._guides = surrogate, x, guides
-        log_likelihood, totals, self.details = given or surrogate.sweep(x, x, guides)
+        log_likelihood, totals, self.details = given or self._sweep(None)
         self.local = Expansion(surrogate, totals)
         self._header = self.local.assess(x)
         self._value, self.gradient = self.local.evaluate(x)
@@ -94,6 +95,9 @@ class ModelBound:
         """An expansion that is exact at ``y``."""
         return self.local
 
+    def _sweep(self, trial: Vector | None) -> Pass:
+        return self.surrogate.sweep(Points(self.x, trial), self._guides)
+
 
 class NumericalBound(ModelBound):
     """The bound of a model with parameters that are found by Newton's method or L-BFGS, in turn with closed forms."""
@@ -105,11 +109,34 @@ class NumericalBound(ModelBound):
         if key == self.x[self.surrogate.rowwise].tobytes():
             return self.local
         if self._moved is None or self._moved[0] != key:
-            self._moved = key, Expansion(self.surrogate, self.surrogate.sweep(self.x, y, self._guides).totals)
+            self._moved = key, Expansion(self.surrogate, self._sweep(y).totals)
         return self._moved[1]
+
+    def curved(self, y: Vector) -> Expansion:
+        """An expansion that is exact at ``y``, and has about the right curvature there."""
+        surrogate, known, expansion = self.surrogate, self.surrogate.hessians, self.expansion(y)
+        if not surrogate.shares_hessians:
+            return expansion
+        if known and known.serve(y, self._guides, Expansion(surrogate, known.totals).evaluate, surrogate.total_weight):
+            return Expansion(surrogate, known.added_to(expansion.totals, surrogate.expectation.terms))
+        totals = surrogate.sweep(Points(self.x, None if y is self.x else y, curving=True), self._guides).totals
+        expansion = Expansion(surrogate, totals)
+        surrogate.hessians = Hessians(y, self._guides, totals, *expansion.evaluate(y))
+        return expansion
 
     def minimize(self) -> Vector:
         return self._minimizer
+
+    def minimize_in(self, y: Vector, chosen: Any) -> Vector:
+        """``y`` with some of the numerical coordinates moved to the minimizer, given all the others."""
+        start = value = self._exact(y)[0]
+        for _ in range(MOST_ROUNDS):
+            if (following := self._lower(y, self.curved(y), self._exact, chosen)) is None:
+                break
+            y, before, value = following, value, self._exact(following)[0]
+            if before - value <= max(SETTLED * (start - value), self._noise):
+                break
+        return y
 
     def improved(self, rounds: int) -> Vector:
         return [y for _, y in zip(range(rounds), self.iterates(), strict=False)][-1]
@@ -121,7 +148,7 @@ class NumericalBound(ModelBound):
         y, start = self.x, self._value
         for number in range(1 if self.surrogate.updates.quadratic else MOST_ROUNDS):
             before = self._exact(y)[0]
-            y, moved = self._round(y, self._exact)
+            y, moved = self._round(y, exactly=True)
             after = self._exact(y)[0]
             if after < before or number == 0:
                 yield y
@@ -134,7 +161,7 @@ class NumericalBound(ModelBound):
 
     @cached_property
     def _proposal(self) -> Vector:
-        return self._round(self.x, self.local.evaluate if self.surrogate.has_hessian else self._exact)[0]
+        return self._round(self.x, exactly=not self.surrogate.has_hessian)[0]
 
     @property
     def _noise(self) -> float:
@@ -143,24 +170,30 @@ class NumericalBound(ModelBound):
     def _exact(self, y: Vector) -> tuple[float, Vector]:
         return self.expansion(y).evaluate(y)
 
-    def _round(self, y: Vector, evaluate: numerical.Evaluate) -> tuple[Vector, bool]:
-        """Closed forms, one numerical step, and closed forms again; and whether the numerical step moved."""
-        surrogate, expansion = self.surrogate, self.expansion(y)
-        chosen = surrogate.numerical
-        if not surrogate.updates.quadratic:
+    def _sweep(self, trial: Vector | None) -> Pass:
+        return self.surrogate.sweep(Points(self.x, trial, not self.surrogate.shares_hessians), self._guides)
+
+    def _round(self, y: Vector, *, exactly: bool) -> tuple[Vector, bool]:
+        """Closed forms, one numerical step, and closed forms again; and whether the numerical step moved.
+
+        The step is checked `exactly`, which may take passes, or else against the expansion at ``y``.
+        """
+        expansion = self.curved(y)
+        if not self.surrogate.updates.quadratic:
             y = expansion.closed(y)
-        following: Any
-        if surrogate.has_hessian:
-            step = np.zeros_like(y)
-            hessian = surrogate.hessian(y, expansion.totals)
-            step[chosen] = numerical.newton_step(
-                hessian, expansion.evaluate(y)[1][chosen], surrogate.logarithmic[chosen]
-            )
-            following = numerical.backtrack(evaluate, y, step, self._noise)
-        else:
-            following = numerical.quasi_newton(evaluate, y, chosen)
+        following = self._lower(y, expansion, self._exact if exactly else expansion.evaluate, self.surrogate.numerical)
         # Closed forms read exact terms only, which every expansion has right.
         return expansion.closed(y if following is None else following), following is not None
+
+    def _lower(self, y: Vector, expansion: Expansion, evaluate: numerical.Evaluate, chosen: Any) -> Vector | None:
+        """One numerical step in the chosen coordinates."""
+        surrogate, step = self.surrogate, np.zeros_like(y)
+        if not surrogate.has_hessian:
+            return numerical.quasi_newton(evaluate, y, chosen)
+        own = np.searchsorted(surrogate.numerical, chosen)
+        hessian = surrogate.hessian(y, expansion.totals)[own][:, own]
+        step[chosen] = numerical.newton_step(hessian, expansion.evaluate(y)[1][chosen], surrogate.logarithmic[chosen])
+        return numerical.backtrack(evaluate, y, step, self._noise)
 
 
 def _or_minus_infinity(value: float) -> float:

@@ -19,13 +19,11 @@ from emppl.graph.nodes import Free, Node, walk
 from emppl.surrogate.expressions import Expression, Source
 from emppl.surrogate.filing import Filer
 from emppl.surrogate.regression import Regression
-from emppl.surrogate.rowwise import RowWise
+from emppl.surrogate.rowwise import MOST_CURVED, RowWise
 from emppl.surrogate.slots import NodeValues
 from emppl.surrogate.terms import Lookup, Moments, Term
 
 MOST_COVARIATES = 512
-# A pass computes the Hessian of a row-wise term in at most this many values.
-MOST_CURVED = 64
 
 
 class TermBuilder(Filer):

@@ -19,6 +19,7 @@ from emppl.surrogate.bound import ModelBound, NumericalBound, Pass
 from emppl.surrogate.charts import CHARTS
 from emppl.surrogate.compiling import call, to_device, to_host
 from emppl.surrogate.expectation import Expectation, Totals
+from emppl.surrogate.hessians import Hessians, are_dear
 from emppl.surrogate.matching import Updates, find_updates
 from emppl.surrogate.parts import Part, build_parts, cost_of, loose_term
 from emppl.surrogate.passes import Runner
@@ -26,7 +27,7 @@ from emppl.surrogate.rows import Rows
 from emppl.surrogate.rowwise import RowWise
 from emppl.surrogate.space import Space
 from emppl.surrogate.statistics import ModelStatistics
-from emppl.surrogate.sweep import Guide, Sweep
+from emppl.surrogate.sweep import Guide, Points, Sweep
 from emppl.surrogate.terms import Term
 
 # Newton's method is used on at most this many coordinates.
@@ -52,6 +53,8 @@ class ModelSurrogate:
     in_memory = True
     # The surrogate of which this one holds other rows.
     _origin: "ModelSurrogate | None" = None
+    # The last row-wise Hessians that were computed, if they are shared.
+    hessians: Hessians | None = None
 
     def __init__(self, graph: Graph, fixed: Mapping[str, Any]) -> None:
         self.graph, self.space = graph, Space(graph.model, fixed)
@@ -89,14 +92,23 @@ class ModelSurrogate:
             self._compile_side_by_side(np.asarray(x, float))
         return (NumericalBound if self.updates.numerical else ModelBound)(self, np.asarray(x, float), guides)
 
-    def sweep(self, anchor: Vector, trial: Vector, guides: list[Guide] | None = None) -> Pass:
-        """A pass with the posterior at `anchor`, and row-wise terms expanded about `trial`."""
+    @property
+    def shares_hessians(self) -> bool:
+        """Whether row-wise Hessians are computed only when a Newton step asks for them and has none nearby."""
+        return self.has_hessian and are_dear(self.expectation.terms, self.n_rows)
+
+    def log_likelihood(self, x: Vector) -> float:
+        """That of the units, without factors that lie outside them."""
+        return self.sweep(Points(x)).log_likelihood
+
+    def sweep(self, points: Points, guides: list[Guide] | None = None) -> Pass:
+        """One pass over all the data."""
         self.n_passes += 1
         if guides is None and not self.guided:
-            sweeps = [runner.run(anchor, trial, "totals") for runner in self.runners]
+            sweeps = [runner.run(points, "totals") for runner in self.runners]
         else:
             guides = guides or [runner.neutral for runner in self.runners]
-            sweeps = [runner.run(anchor, trial, "guided", g) for runner, g in zip(self.runners, guides, strict=True)]
+            sweeps = [runner.run(points, "guided", g) for runner, g in zip(self.runners, guides, strict=True)]
         return Pass(sum(s.log_likelihood for s in sweeps), self._totals(sweeps), [s.detail for s in sweeps])
 
     def _totals(self, sweeps: Sequence[Sweep]) -> Totals:
@@ -155,7 +167,7 @@ class ModelSurrogate:
         other = copy(self)
         other._origin = self._origin or self
         other.runners = [runner.on(runner.part.with_rows(own)) for runner, own in zip(self.runners, rows, strict=True)]
-        other.n_passes = 0
+        other.n_passes, other.hessians = 0, None
         return other
 
     @cached_property
@@ -279,7 +291,7 @@ class ModelSurrogate:
             for line in lines:
                 shifted[line] += rng.uniform(0.5, 1)
             tilted = shifted + np.isin(np.arange(len(x)), [line[0] for line in lines])
-            before, after, other = (self.sweep(point, point).log_likelihood for point in (x, shifted, tilted))
+            before, after, other = map(self.log_likelihood, (x, shifted, tilted))
             if abs(after - before) <= 1e-11 * abs(before) < abs(other - before):
                 found = lines
                 break

@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     nodes: Any = None
     # What one term has computed from these inputs already, within one trace.
     traced: dict[Any, Any] | None = None
+    # Whether a row-wise term is to compute its Hessian at these parameters.
+    curving: Any = False
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,15 @@ from emppl.surrogate.devices import Shards, tuning
 from emppl.surrogate.forward_backward import count_pieces
 from emppl.surrogate.parts import Part, cost_of
 from emppl.surrogate.space import Coordinates
-from emppl.surrogate.sweep import Guide, Sweep, compiled_sweep
+from emppl.surrogate.sweep import Guide, Points, Sweep, compiled_sweep
 
 CORES = os.cpu_count() or 1
 # One compiled loop uses one core, so threads share the blocks. Each needs about this many numbers to be worth waking.
 THREAD_NUMBERS = 200_000
 # Up to this many numbers, scoring each cell alone costs less than compiling a second way to do it.
 DIRECT_NUMBERS = 100_000
+# Beyond this many numbers in row-wise terms, a pass that scores them only once is worth compiling apart.
+ONCE_NUMBERS = 500_000
 # After a pass that needed more care, this many more take it before the faster way is tried again.
 CAREFUL_PASSES = 20
 
@@ -44,7 +46,8 @@ class Runner:
         self.least_care = self.care = chains.SCALED if direct and not cut else chains.PIECES
         self.most_care = chains.LOGS if lengths else chains.SCALED
         self._careful_passes = 0
-        self._sweeps: dict[tuple[int, str], Callable[..., Sweep]] = {}
+        self._rowwise_numbers = rows.size * sum(term.work for term in plan.terms if not term.exact)
+        self._sweeps: dict[tuple[int, str, bool], Callable[..., Sweep]] = {}
         self._compiling: Future[Any] | None = None
 
     def on(self, part: Part) -> "Runner":
@@ -58,15 +61,16 @@ class Runner:
         tilts = [np.zeros((count, plan.sizes[variable], *widths, length)) for variable, widths in plan.widths.items()]
         return to_device(Guide(1.0, tilts, None, 1.0))  # type: ignore[no-any-return]
 
-    def run(self, anchor: Vector, trial: Vector, mode: str, guide: Guide | None = None) -> Sweep:
+    def run(self, points: Points, mode: str, guide: Guide | None = None) -> Sweep:
         """One pass, repeated with more care if it was not exact."""
+        points = self._as_compiled(points, mode)
         self._careful_passes -= 1
         care = self.care if self._careful_passes > 0 else self.least_care
         if mode in ("sum", "max", "draw", "terms"):
             care = self.most_care
-        result = self._run(care, anchor, trial, mode, guide)
-        while care < self.most_care and isnan(result.log_likelihood) and np.isfinite(anchor).all():
-            result = self._run(care := care + 1, anchor, trial, mode, guide)
+        result = self._run(care, points, mode, guide)
+        while care < self.most_care and isnan(result.log_likelihood) and np.isfinite(points.anchor).all():
+            result = self._run(care := care + 1, points, mode, guide)
             if not isnan(result.log_likelihood):
                 self.care, self._careful_passes = care, CAREFUL_PASSES
         return result
@@ -74,13 +78,15 @@ class Runner:
     def outline(self, x: Vector, mode: str, guide: Guide | None) -> Sweep:
         """Zeros in the shapes of a pass's results, from a trace alone."""
         sweep: Any = compiled_sweep(self.coordinates, self.part.plan, self.care, mode)
-        shapes = call(sweep.eval_shape, (x, x), self._spans[0], self._data, guide)
+        shapes = call(sweep.eval_shape, self._as_compiled(Points(x), mode), self._spans[0], self._data, guide)
         return jax.tree.map(lambda kind: np.zeros(kind.shape, kind.dtype), shapes)  # type: ignore[no-any-return]
 
     def compile_meanwhile(self, x: Vector, mode: str, guide: Guide | None = None) -> None:
         """Get a kind of pass ready in another thread."""
         if not (mode == "totals" and self._shards):
-            self._compiling = _COMPILER.submit(self._compile, self.care, x, mode, guide)
+            self._compiling = _COMPILER.submit(
+                self._compile, self.care, self._as_compiled(Points(x), mode), mode, guide
+            )
 
     def load(self) -> None:
         """Copy the rows to the devices now, and not at the first pass."""
@@ -102,29 +108,33 @@ class Runner:
     def _data(self) -> Any:
         return self.cells, self.constants, self.part.rows.blocks
 
-    def _compile(self, care: int, x: Vector, mode: str, guide: Guide | None, *, run: bool = True) -> None:
+    def _as_compiled(self, points: Points, mode: str) -> Points:
+        """Where passes with a trial point are sure to come, or are cheap, the others take the same compiled code."""
+        same = self._rowwise_numbers > 0 and (mode == "guided" or self._rowwise_numbers < ONCE_NUMBERS)
+        return points._replace(trial=points.anchor) if same and points.trial is None else points
+
+    def _compile(self, care: int, points: Points, mode: str, guide: Guide | None, *, run: bool = True) -> None:
         sweep = compiled_sweep(self.coordinates, self.part.plan, care, mode)
         if run:
-            call(sweep, (x, x), to_device(np.zeros(2, int)), self._data, guide)
-        self._sweeps[care, mode] = sweep
+            call(sweep, points, to_device(np.zeros(2, int)), self._data, guide)
+        self._sweeps[care, mode, points.trial is None] = sweep
 
-    def _run(self, care: int, anchor: Vector, trial: Vector, mode: str, guide: Guide | None) -> Sweep:
+    def _run(self, care: int, points: Points, mode: str, guide: Guide | None) -> Sweep:
         if mode == "totals" and self._shards:
-            return add_sweeps(
-                self._shards.run(compiled_sweep(self.coordinates, self.part.plan, care, mode), (anchor, trial))
-            )
+            return add_sweeps(self._shards.run(compiled_sweep(self.coordinates, self.part.plan, care, mode), points))
         if self._compiling is not None:
             self._compiling = self._compiling.result()
-        if (care, mode) not in self._sweeps:
+        kind = care, mode, points.trial is None
+        if kind not in self._sweeps:
             # Threads would each compile it.
-            self._compile(care, anchor, mode, guide, run=len(self._spans) > 1)
-        sweep, data = self._sweeps[care, mode], self._data
+            self._compile(care, points, mode, guide, run=len(self._spans) > 1)
+        sweep, data = self._sweeps[kind], self._data
         if len(self._spans) == 1:
-            result: Sweep = call(sweep, (anchor, trial), self._spans[0], data, guide)
+            result: Sweep = call(sweep, points, self._spans[0], data, guide)
             return result._replace(log_likelihood=float(np.asarray(result.log_likelihood)))
 
         def share(span: Any) -> Any:
-            return to_host(call(sweep, (anchor, trial), span, data, guide))
+            return to_host(call(sweep, points, span, data, guide))
 
         others = [_THREADS.submit(share, span) for span in self._spans[1:]]
         return add_sweeps([share(self._spans[0]), *(future.result() for future in others)])

@@ -17,7 +17,7 @@ from emppl.surrogate.derived import ModelSurrogate
 from emppl.surrogate.expressions import Inputs
 from emppl.surrogate.layout import PADDING
 from emppl.surrogate.passes import Runner
-from emppl.surrogate.sweep import Detail, Guide, place_nodes
+from emppl.surrogate.sweep import Detail, Guide, Points, place_nodes
 
 
 class Posterior:
@@ -32,7 +32,7 @@ class Posterior:
         for runner in self.surrogate.runners:
             own = None if rng is None else rng.integers(2**32, size=2, dtype=np.uint32)
             guide = runner.neutral if mode == "guided" and self.surrogate.guided else Guide(1.0, None, own)
-            details.append(runner.run(self.x, self.x, mode, guide).detail)
+            details.append(runner.run(Points(self.x), mode, guide).detail)
         return details
 
     def scores(self) -> Any:

@@ -11,10 +11,14 @@ import numpy as np
 from emppl.surrogate.expressions import Expression, Inputs, mapped
 from emppl.surrogate.terms import Term
 
+# A pass computes the Hessian in at most this many values.
+MOST_CURVED = 64
+
 
 class _Points(NamedTuple):
     anchor: Any
     trial: Any
+    curving: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +36,17 @@ class RowWise(Term):
 
     exact = False
 
+    @property
+    def width(self) -> int:
+        """The number of hoisted values in a pool."""
+        return sum(prod(expression.shape) for expression in self.hoisted)
+
+    @property
+    def work(self) -> int:
+        return super().work * int(np.clip(self.width, 1, MOST_CURVED))
+
     def prepare(self, anchor: Inputs, trial: Inputs, *, direct: bool) -> _Points:
-        return _Points(self._point(anchor), self._point(trial))
+        return _Points(self._point(anchor), self._point(trial), trial.curving)
 
     def table(self, prepared: _Points, inputs: Inputs) -> Any:
         return self._table(prepared.anchor, inputs)
@@ -42,15 +55,22 @@ class RowWise(Term):
         def expected(point: Any) -> Any:
             return (posterior * self._table(point, inputs)).sum()
 
+        value, gradient = jax.value_and_grad(expected)(prepared.trial)
         if not self.curved:
-            return jax.value_and_grad(expected)(prepared.trial)
-        (value, gradient), linear = jax.linearize(jax.value_and_grad(expected), prepared.trial)
-        directions = np.eye(gradient.shape[-1])
-        return (
-            value,
-            gradient,
-            jax.vmap(lambda e: linear(jnp.broadcast_to(e, gradient.shape))[1], out_axes=-1)(directions),
-        )
+            return value, gradient
+
+        def hessian() -> Any:
+            def column(direction: Any) -> Any:
+                return jax.jvp(jax.grad(expected), (prepared.trial,), (jnp.broadcast_to(direction, gradient.shape),))[1]
+
+            return jax.vmap(column, out_axes=-1)(np.eye(self.width))
+
+        def nothing() -> Any:
+            return jnp.zeros((*gradient.shape, self.width))
+
+        if prepared.curving is False:
+            return value, gradient, nothing()
+        return value, gradient, jax.lax.cond(prepared.curving, hessian, nothing)
 
     def reference(self, prepared: _Points) -> Any:
         return prepared.trial

@@ -13,6 +13,7 @@ from emppl.surrogate.compiling import to_host
 from emppl.surrogate.expectation import Totals
 from emppl.surrogate.merging import Summary, combined
 from emppl.surrogate.rows import Rows
+from emppl.surrogate.sweep import Points
 
 if TYPE_CHECKING:
     from emppl.surrogate.derived import ModelSurrogate
@@ -57,7 +58,7 @@ class ModelStatistics:
             if self._prepaid < 0:
                 self._prepaid += self.n_rows
                 self.surrogate.n_passes += 1
-            return _summaries(sample.sweep(x, x).totals)
+            return _summaries(sample.sweep(Points(x)).totals)
 
         return statistics
 

@@ -21,6 +21,15 @@ from emppl.surrogate.tables import Draw, Max, Sum, Table, tempered
 from emppl.surrogate.terms import Term
 
 
+class Points(NamedTuple):
+    """A pass takes its posterior at `anchor`, and expands row-wise terms about `trial`, with Hessians if `curving`."""
+
+    anchor: Any
+    # None for the anchor itself, which spares scoring the rows twice.
+    trial: Any = None
+    curving: Any = False
+
+
 class Guide(NamedTuple):
     """A change to the posterior: the model's tables times `temperature`, plus a table on each variable, in blocks."""
 
@@ -57,11 +66,13 @@ def compiled_sweep(coordinates: Coordinates, plan: Plan, care: int, mode: str) -
     alone, for the posterior, its mode and a draw from it; "terms" gives each term's joint posterior.
     """
 
-    def sweep(points: Any, span: Any, data: Any, guide: Guide | None) -> Sweep:
+    def sweep(points: Points, span: Any, data: Any, guide: Guide | None) -> Sweep:
         cells, constants, (fields, weight) = data
-        anchor, trial = (coordinates.values(coordinates.raws(x, cells), cells) for x in points)
+        anchor = trial = coordinates.values(coordinates.raws(points.anchor, cells), cells)
+        if points.trial is not None:
+            trial = coordinates.values(coordinates.raws(points.trial, cells), cells)
         prepared = [
-            term.prepare(Inputs(anchor, own), Inputs(trial, own), direct=care > chains.PIECES)
+            term.prepare(Inputs(anchor, own), Inputs(trial, own, curving=points.curving), direct=care > chains.PIECES)
             for term, own in zip(plan.terms, constants, strict=True)
         ]
 
