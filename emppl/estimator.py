@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from emppl.algorithms import METHODS, Method, Status
+from emppl.arguments import generator
 from emppl.batches import Hosts, PooledSurrogate, Source, local_shards
 from emppl.errors import ConvergenceWarning
 from emppl.results import Fit
-from emppl.results.specification import Specification, generator
+from emppl.results.specification import Specification
 from emppl.search import Outcome, Settings, solve
 from emppl.surrogate import ModelSurrogate
 
@@ -173,7 +174,7 @@ class Estimator:
             surrogate,
             descent.x,
             options.method if isinstance(options.method, str) else repr(options.method),
-            descent.bound.log_likelihood,  # type: ignore[attr-defined]
+            outcome.run.bound.log_likelihood,
             descent.objective,
             descent.converged and not outcome.run.fault,
             descent.n_iter,
@@ -182,6 +183,7 @@ class Estimator:
             pd.DataFrame(outcome.starts).rename_axis("start"),
             error,
             _certify=lambda: outcome.certificate,
+            _problem=descent.problem if descent.problem.surrogate is surrogate else None,
         )
 
 

@@ -14,12 +14,12 @@ from numpyro import handlers
 from scipy.special import entr
 from tqdm import tqdm
 
+from emppl.arguments import check_count, generator
 from emppl.errors import ConvergenceWarning, FitError, ModelError
 from emppl.estimator import Estimator, em
 from emppl.results import Fit, plots
 from emppl.results.simulation import modelled_sites, simulate
-from emppl.results.specification import generator
-from emppl.results.uncertainty import check_count
+from emppl.results.states import cell_weights
 from emppl.surrogate.quantities import Quantities
 
 if TYPE_CHECKING:
@@ -186,8 +186,7 @@ def _entropy(fit: Fit) -> float:
     marginals, total = fit.marginals(), 0.0
     for site in fit.surrogate.space.model.sites:
         if site.role == "latent" and site.name in marginals:
-            counts = (1.0 if site.weight is None else site.weight) * (True if site.unmasked is None else site.unmasked)
-            total += float((entr(marginals[site.name]).sum(-1) * counts).sum())
+            total += float((entr(marginals[site.name]).sum(-1) * cell_weights(site)).sum())
     return total
 
 

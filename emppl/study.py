@@ -13,11 +13,11 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from emppl.algorithms import Descent, Method, Status, resolve_method
+from emppl.arguments import check_count, generator
 from emppl.errors import ConvergenceWarning
 from emppl.estimator import Estimator, em
 from emppl.results import Fit
-from emppl.results.specification import generator
-from emppl.results.uncertainty import check_count
+from emppl.results.states import cell_weights, require_latent
 from emppl.search.moves import DEAD
 from emppl.search.sampling import search_views
 from emppl.search.starts import Starts
@@ -163,15 +163,10 @@ def random_starts(model: Callable[..., Any], count: int, /, *args: Any, **kwargs
 def usage(fit: Fit, site: str | None = None) -> Usage:
     """How many states of a discrete latent a fit really uses. By default it is the latent with the most cells."""
     marginals = fit.marginals()
-    if not marginals or (site is not None and site not in marginals):
-        wanted = "no discrete latent" + (f" {site!r}" if site else "")
-        raise ValueError(
-            f"The model has {wanted} to count. Its discrete latents are: {', '.join(marginals) or 'none'}."
-        )
+    require_latent(marginals, site, "count")
     name = site or max(marginals, key=lambda name: marginals[name][..., 0].size)
     own = next(own for own in fit.surrogate.space.model.sites if own.name == name)
-    weight = np.asarray((1.0 if own.weight is None else own.weight) * (True if own.unmasked is None else own.unmasked))
-    masses = (marginals[name] * weight[..., None]).reshape(-1, marginals[name].shape[-1]).T
+    masses = (marginals[name] * cell_weights(own)[..., None]).reshape(-1, marginals[name].shape[-1]).T
     shares = masses.sum(1) / masses.sum()
     alive = [mass / mass.sum() for mass in masses[shares >= DEAD]]
     used = sum(all(np.abs(one - other).sum() / 2 > COPIES for other in alive[:k]) for k, one in enumerate(alive))

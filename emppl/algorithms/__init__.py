@@ -3,7 +3,7 @@
 from emppl.algorithms.accelerated import Accelerated
 from emppl.algorithms.certificate import Certificate, certify
 from emppl.algorithms.coordinate import Coordinate
-from emppl.algorithms.curvature import Curvature, measure_curvature
+from emppl.algorithms.curvature import measure_curvature
 from emppl.algorithms.driver import Descent, Status
 from emppl.algorithms.em import EM
 from emppl.algorithms.gd import GD
@@ -16,6 +16,7 @@ from emppl.algorithms.progress import Progress
 from emppl.algorithms.proximal import Proximal
 from emppl.algorithms.registry import METHODS, resolve_method
 from emppl.algorithms.solve import Result, minimize
+from emppl.algorithms.spectrum import Curvature
 from emppl.algorithms.speso import SPESO
 from emppl.algorithms.stochastic import Stochastic, VarianceReduced
 

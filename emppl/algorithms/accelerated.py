@@ -1,6 +1,6 @@
 """Quasi-Newton preconditioned by the EM step: QN2 of Jamshidian and Jennrich (1997), monotone, in limited memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from typing import cast
 
@@ -10,6 +10,7 @@ from emppl.algorithms.jumps import leave_boundary
 from emppl.algorithms.method import Method, State
 from emppl.algorithms.problem import Matrix, Problem, collapse_of, em_step, is_iterative
 from emppl.algorithms.secants import Secants
+from emppl.arguments import check_count
 from emppl.protocol import Bound, Iterative, Vector
 
 #: EM's first steps are long and say little of the curvature to come. It runs alone for at most this many, and only
@@ -47,13 +48,19 @@ class Accelerated(Method[AcceleratedState]):
     """
 
     memory: int = 40
+    #: Moves to remember from the start, as `Curvature.secants` gives them for a problem much like this one.
+    known: Matrix | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.memory, int | np.integer) or self.memory < 1:
-            raise ValueError(f"Accelerated: memory must be a whole number, 1 or more, not {self.memory!r}.")
+        check_count("Accelerated: memory", self.memory, 1)
 
     def init(self, problem: Problem, bound: Bound) -> AcceleratedState:
-        return AcceleratedState(bound, _gather(bound), Secants.empty(len(bound.x)), warm_up_left=_WARM_UP_STEPS)
+        here, secants = _gather(bound), Secants.empty(len(bound.x))
+        if self.known is None:
+            return AcceleratedState(bound, here, secants, warm_up_left=_WARM_UP_STEPS)
+        for change in self.known:
+            secants = secants.including(change, float(change[0].dot(change[1])), self.memory)
+        return _aimed(problem, bound, here, secants, 1.0)
 
     def step(self, problem: Problem, state: AcceleratedState) -> AcceleratedState:
         old, secants, stretch = state.bound, state.secants, state.stretch
@@ -75,15 +82,7 @@ class Accelerated(Method[AcceleratedState]):
             secants, stretch = secants.including(change, curvature, self.memory), 1.0
         else:
             stretch *= _GROWTH
-        gradient, plain = new.gradient, here[2]
-        direction = secants.direction(gradient, plain)
-        if stretch > 1:
-            direction *= stretch
-        expected = -0.5 * float(gradient.dot(direction))
-        direction = _restrained(direction, gradient, plain, expected, problem)
-        if not (expected > 0 and gradient.dot(direction) < 0):
-            return AcceleratedState(new, here, secants)
-        return AcceleratedState(new, here, secants, direction, expected, stretch)
+        return _aimed(problem, new, here, secants, stretch)
 
     def remaining(self, state: AcceleratedState) -> float | None:
         return state.expected
@@ -95,6 +94,17 @@ class Accelerated(Method[AcceleratedState]):
 
 def _gather(bound: Bound) -> Matrix:
     return np.array((bound.x, bound.gradient, em_step(bound)))
+
+
+def _aimed(problem: Problem, bound: Bound, here: Matrix, secants: Secants, stretch: float) -> AcceleratedState:
+    """The state with its next step, if the secants give one that leads downhill."""
+    gradient, plain = bound.gradient, here[2]
+    direction = stretch * secants.direction(gradient, plain)
+    expected = -0.5 * float(gradient.dot(direction))
+    direction = _restrained(direction, gradient, plain, expected, problem)
+    if not (expected > 0 and gradient.dot(direction) < 0):
+        return AcceleratedState(bound, here, secants)
+    return AcceleratedState(bound, here, secants, direction, expected, stretch)
 
 
 def _restrained(direction: Vector, gradient: Vector, plain: Vector, expected: float, problem: Problem) -> Vector:

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from emppl.algorithms.curvature import Curvature, measure_curvature
-from emppl.algorithms.problem import Problem, collapse_of, is_finite
-from emppl.algorithms.vanishing import examine_flatness
+from emppl.algorithms.curvature import measure_curvature
+from emppl.algorithms.problem import Matrix, Problem, collapse_of, is_finite
+from emppl.algorithms.spectrum import Curvature
 from emppl.protocol import Bound, Surrogate
 
 Kind = Literal["optimum", "boundary", "flat", "saddle", "degenerate", "unconverged"]
@@ -43,8 +43,7 @@ def certify(
     converged: bool,
     escapes: int = 0,
     collapsed: bool = False,
-    curvature: Curvature | None = None,
-    second_order: bool = True,
+    along: Matrix | None = None,
 ) -> Certificate:
     """Classify the point ``bound.x``.
 
@@ -54,8 +53,7 @@ def certify(
         converged: Whether the descent met its stopping rule.
         escapes: How many stationary points it left on the way.
         collapsed: Whether it ended in a collapse. If that step overflowed, ``bound`` is the sound point before it.
-        curvature: The curvature at the point, if it has been measured already.
-        second_order: Whether to measure the curvature of an unconverged point too, where it cannot change the kind.
+        along: Directions among which the least curvature is known to lie.
     """
     problem = Problem.of(surrogate, bound)
     kind: Kind = "degenerate" if collapsed or collapse_of(bound) else "unconverged"
@@ -65,16 +63,16 @@ def certify(
         if is_finite(bound):
             step = problem.unshifted(bound.minimize() - bound.x, problem.anchors(bound.x))
             step_norm = float(np.linalg.norm(step))
-            if kind != "degenerate" and (converged or second_order):
-                curvature = curvature or measure_curvature(problem, bound)
+            if kind != "degenerate":
+                curvature = measure_curvature(problem, bound, along=along)
                 smallest = curvature.smallest
                 kind = _kind(problem, bound, curvature) if converged else kind
     return Certificate(kind, grad_norm, step_norm, smallest, float(np.maximum(1 - smallest, 0.0)), escapes)
 
 
 def _kind(problem: Problem, bound: Bound, curvature: Curvature) -> Kind:
-    if curvature.smallest < -curvature.resolution or problem.inward_step(bound).any():
+    if len(curvature.downward_directions) or problem.inward_step(bound).any():
         return "saddle"
-    if curvature.smallest <= curvature.resolution:
-        return "flat" if len(examine_flatness(problem, bound, curvature).flat) else "boundary"
+    if len(curvature.flat_directions):
+        return "flat"
     return "boundary" if curvature.boundary.any() else "optimum"

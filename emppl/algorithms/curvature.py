@@ -1,113 +1,25 @@
-"""The curvature of ``f`` relative to that of ``g``: the eigenproblem ``H v = λ G v``.
+"""The curvature at a point, with coordinates that are on their way to a boundary told from flat directions.
 
-At a fixed point of EM, ``1 - λ`` is the fraction of missing information along ``v``, and EM's rate there. It is free
-of units. Small problems are measured in every direction, large ones in a Krylov space; both end in Rayleigh-Ritz.
+Once a latent's variance has gone to 0, the complete data would pin down that variance and the latent's mean exactly, so
+the curvature relative to ``g`` vanishes in both. Yet the variance is on a boundary, and ``f`` curves in the mean.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from emppl.algorithms.differences import (
-    CURVED,
-    STEP,
-    Scales,
-    coordinate_steps,
-    measure_scales,
-    representable,
-    surrogate_product,
-)
-from emppl.algorithms.problem import Mask, Matrix, Problem, em_step
+from emppl.algorithms.problem import Matrix, Problem
+from emppl.algorithms.spectrum import Curvature, measure_spectrum
 from emppl.protocol import Bound, Surrogate, Vector
 
-#: The most free coordinates that are measured one by one, unless asked.
-DENSE_LIMIT = 100
-KRYLOV_SIZE = 30
-#: Relative curvature below which a direction counts as flat however exact the measurement.
-FLAT = 1e-5
-#: Eigenvalues of ``G`` scaled to a unit diagonal: below the first, coordinate steps resolve them poorly; below the
-#: second, they are null.
-_WEAK, _NULL = 1e-3, 1e-11
-
-
-@dataclass(frozen=True)
-class Curvature:
-    """Eigenpairs of ``H v = λ G v``, without shift directions and coordinates on a boundary.
-
-    Attributes:
-        values: The eigenvalues, ascending, shape (m,). From a Krylov space they are upper bounds.
-        directions: The eigenvectors as rows, shape (m, P), with ``v @ G @ v = weight``.
-        null_directions: Rows along which ``g`` itself is flat, so that the ratio is undefined.
-        resolution: Eigenvalues nearer 0 than this cannot be told from it.
-        scales: Each coordinate's natural length, shape (P,).
-        boundary: The coordinates on a boundary, shape (P,).
-        weight: The total weight, or the size of the objective if the surrogate has none.
-        dense: Whether every direction was measured. Only then are `flat` and the matrices complete.
-    """
-
-    values: Vector
-    directions: Matrix
-    null_directions: Matrix
-    resolution: float
-    scales: Vector
-    boundary: Mask
-    weight: float
-    dense: bool
-    _metric_images: Matrix
-
-    @property
-    def smallest(self) -> float:
-        """The least eigenvalue: 0 at most if ``g`` has a null direction, and 1 if nothing is free to move."""
-        least = float(self.values[0]) if len(self.values) else 1.0
-        return min(least, 0.0) if len(self.null_directions) else least
-
-    @property
-    def flat_directions(self) -> Matrix:
-        """Rows along which ``f`` is flat to second order."""
-        return np.concatenate((self.directions[np.abs(self.values) <= self.resolution], self.null_directions))
-
-    @property
-    def flat(self) -> Mask:
-        """The coordinates that some flat direction moves: those that are not identified."""
-        moves = np.abs(self.flat_directions) / self.scales
-        moved: Mask = (moves > 1e-2 * moves.max(axis=1, keepdims=True, initial=0.0)).any(axis=0)
-        return moved
-
-    @property
-    def root(self) -> Matrix:
-        """The directions of positive curvature, each scaled to ``v @ H @ v = 1``."""
-        curved = self.values > self.resolution
-        return np.asarray(self.directions[curved] / np.sqrt(self.weight * self.values[curved])[:, None])
-
-    def hessian(self) -> Matrix:
-        """``H``, shape (P, P), on the directions measured."""
-        dual = np.linalg.solve(self._metric_images @ self.directions.T, self._metric_images)
-        return np.asarray(self.weight * (dual.T * self.values) @ dual, np.float64)
-
-    def surrogate_hessian(self) -> Matrix:
-        """``G``, shape (P, P), on the directions measured."""
-        images = self._metric_images
-        return np.asarray(images.T @ np.linalg.solve(images @ self.directions.T, images), np.float64)
-
-    def covariance(self) -> Matrix:
-        """The inverse of ``H`` on the directions of positive curvature, shape (P, P).
-
-        Boundary coordinates and the largest coordinate of each shift group are held fixed: their rows are 0.
-        """
-        return self.root.T @ self.root
-
-
-class _Products(NamedTuple):
-    """Short steps as rows, and their images under ``H`` and under the metric."""
-
-    steps: Matrix
-    hessian: Matrix
-    metric: Matrix
+#: A change of a logarithm that brings it from a boundary to where it counts.
+_FAR = 20.0
+#: ``step @ H @ step`` for a step that is long enough to rise above rounding: a third of a standard error.
+_RISE = 0.1
 
 
 def measure_curvature(
-    surrogate: Surrogate, bound: Bound, *, dense: bool | None = None, relative: bool = True
+    surrogate: Surrogate, bound: Bound, *, dense: bool | None = None, relative: bool = True, along: Matrix | None = None
 ) -> Curvature:
     """Measure the curvature at ``bound.x``, in two passes for each direction.
 
@@ -116,152 +28,76 @@ def measure_curvature(
         bound: The bound at the point of interest.
         dense: Whether to measure every direction, or a few dozen. By default, every one if there are at most 100.
         relative: If false, the identity takes the place of ``G``, and the eigenvectors have length 1.
+        along: Rows that span the only directions to measure.
     """
     problem = Problem.of(surrogate, bound)
+    curvature = measure_spectrum(problem, bound, dense=dense, relative=relative, along=along)
     with np.errstate(all="ignore"):
-        scales = measure_scales(problem, bound)
-        free = ~scales.boundary
-        free[problem.anchors(bound.x)] = False
-        ignored = free & (scales.information == 0)
-        free = free & ~ignored if relative else scales.information > 0
-        dense = int(free.sum()) <= DENSE_LIMIT if dense is None else dense
-        null = _rows_of_diagonal(scales.lengths, np.flatnonzero(ignored)[: None if dense else KRYLOV_SIZE])
-        boundary = scales.boundary
-        if dense:
-            steps, metric, weak_null = _spanning_steps(bound, scales, free, relative)
-            null = np.concatenate((null, weak_null))
-            products, dropped = _dense_products(problem, bound, steps, metric, relative)
-            boundary = boundary | dropped
-        else:
-            products = _krylov_products(problem, bound, scales, free, relative)
-        values, coefficients, error = _rayleigh_ritz(products)
-        weight = problem.weight(bound) if relative else 1.0
-        coefficients = coefficients * np.sqrt(weight)
-        directions = coefficients @ products.steps
-        # Off the stationary point, a flat but bent valley shows a curvature of the order of the gradient.
-        slope = float(np.linalg.norm(directions @ bound.gradient)) / weight
-    resolution = FLAT + 3 * error + 10 * slope if relative else error
-    images = coefficients @ products.metric
-    return Curvature(values, directions, null, resolution, scales.lengths, boundary, weight, dense, images)
+        curvature = _without_vanished(problem, bound, curvature)
+    root = curvature.root
+    # On its way to a boundary, a logarithm stays a Newton step of order 1 from its optimum while its gain vanishes.
+    sliding = (np.abs(root.T @ (root @ bound.gradient)) > 0.2) & (np.linalg.norm(root, axis=0) > 10)
+    return replace(curvature, boundary=curvature.boundary | (problem.logarithmic & sliding))
 
 
-def _rows_of_diagonal(diagonal: Vector, index: np.ndarray) -> Matrix:
-    rows = np.zeros((len(index), len(diagonal)))
-    rows[np.arange(len(index)), index] = diagonal[index]
-    return rows
+def _without_vanished(problem: Problem, bound: Bound, curvature: Curvature) -> Curvature:
+    """Sort the flat directions. This costs no pass unless one of them moves a logarithm."""
+    flat = curvature.flat_directions
+    vanished = problem.logarithmic & (np.abs(flat / curvature.scales) > 0.1).any(axis=0)
+    for position in np.flatnonzero(vanished):
+        vanished[position] = _slides(problem, bound, int(position))
+    if not vanished.any():
+        return curvature
+    curvature = replace(curvature, boundary=curvature.boundary | vanished)
+    rest = np.linalg.svd(flat[:, vanished])[0].T[vanished.sum() :] @ flat * ~vanished
+    root = _conjugate_root(problem, bound, rest, curvature.root) if len(rest) else None
+    if root is None:
+        # These rows have shrunk with the variance, as its gradient has. At that length they would seem to move nothing.
+        shrinkage = np.abs(bound.gradient[vanished]).min() / curvature.weight
+        return replace(curvature, flat_directions=rest / np.sqrt(max(shrinkage, 1e-16)))
+    return replace(
+        curvature,
+        flat_directions=flat[:0],
+        curved_directions=np.vstack([curvature.curved_directions, root * curvature.weight**0.5]),
+        root=np.vstack([curvature.root, root]),
+    )
 
 
-def _spanning_steps(bound: Bound, scales: Scales, free: Mask, relative: bool) -> tuple[Matrix, Matrix, Matrix]:
-    """Steps that span the free coordinates, their images under the metric, and the null directions of ``g``."""
-    x = bound.x
-    lengths = representable(x, coordinate_steps(x, scales.lengths))
-    steps = _rows_of_diagonal(lengths, np.flatnonzero(free))
-    if not relative or not len(steps):
-        return steps, steps, steps[:0]
-    images = np.array([surrogate_product(bound, step) for step in steps])
-    reduced = np.nan_to_num(steps @ images.T, posinf=0.0, neginf=0.0)
-    sizes = np.sqrt(np.maximum(np.abs(reduced.diagonal()), _WEAK * (scales.information * lengths**2)[free]))
-    values, vectors = np.linalg.eigh(_symmetrized(reduced / np.outer(sizes, sizes), sizes))
-    if np.abs(values).min() > _WEAK:
-        return steps, images, steps[:0]
+def _slides(problem: Problem, bound: Bound, position: int) -> bool:
+    """Whether ``f`` rises one way along this coordinate, and has nothing left to gain the other way."""
+    move = (np.arange(len(bound.x)) == position).astype(float)
+    noise = 2 * problem.noise(bound) + abs(bound.gradient[position])
 
-    # Strongly correlated coordinates: step along G's own axes instead, each at the length that suits it.
-    kept, null = [], []
-    for value, axis in zip(np.abs(values), (vectors.T / sizes) @ steps, strict=True):
-        axis *= min(float(sizes.max()), 1 / np.abs(axis / lengths).max())
-        measured = _stretch(bound, axis, float(value), float(np.sum((axis[free] / lengths[free] * sizes) ** 2)))
-        if measured is None:
-            null.append(axis / STEP)
-        else:
-            kept.append(measured)
-    steps, images = np.reshape(kept, (-1, 2, len(x))).transpose(1, 0, 2)
-    return steps, images, np.reshape(null, (-1, len(x)))
+    def rise(length: float) -> float:
+        return float(problem.at(bound.x + length * move).objective - bound.objective)
+
+    return any(abs(rise(-sign)) <= noise and rise(sign * _FAR) > 1e3 * noise for sign in (1, -1))
 
 
-def _stretch(bound: Bound, axis: Vector, value: float, target: float) -> tuple[Vector, Vector] | None:
-    """Lengthen ``axis`` until ``step @ G @ step`` is ``target``; None if ``g`` is not quadratic along it."""
-    value = max(value, 100 * _NULL)
-    for _ in range(3):
-        step = representable(bound.x, axis / np.sqrt(value))
-        image = surrogate_product(bound, step)
-        ratio = abs(float(step @ image)) / target
+def _conjugate_root(problem: Problem, bound: Bound, directions: Matrix, others: Matrix) -> Matrix | None:
+    """Measure ``H`` on these directions with long steps. None unless it is positive beyond what `others` explain."""
+    measured = [_long_step(problem, bound, direction) for direction in directions]
+    if any(pair is None for pair in measured):
+        return None
+    steps, images = np.array(measured).transpose(1, 0, 2)
+    shared = images @ others.T
+    own = steps @ images.T - shared @ shared.T
+    values, vectors = np.linalg.eigh((own + own.T) / 2)
+    if values[0] <= 1e-3 * _RISE:
+        return None
+    root: Matrix = (vectors / np.sqrt(values)).T @ (steps - shared @ others)
+    # Gradients are noisy here, and can mimic a parabola along a flat direction. The objective cannot.
+    rises = [problem.at(bound.x + step).objective - bound.objective for step in _RISE**0.5 * np.vstack([root, -root])]
+    return root if np.allclose(rises, _RISE / 2, rtol=0.2) else None
+
+
+def _long_step(problem: Problem, bound: Bound, step: Vector) -> tuple[Vector, Vector] | None:
+    """A step over which ``f`` is a parabola of height `_RISE`, and its image under ``H``."""
+    for _ in range(8):
+        ahead, behind = (problem.at(bound.x + sign * step).gradient - bound.gradient for sign in (1, -1))
+        image = (ahead - behind) / 2
+        ratio = float(step @ image) / _RISE
         if 0.5 < ratio < 2:
-            return step, image
-        value *= ratio
-        if not _NULL < value < np.inf:
-            break
+            return (step, image) if abs(step @ (ahead + behind)) < 0.5 * _RISE else None
+        step = step / np.sqrt(max(abs(ratio), 1e-4))
     return None
-
-
-def _dense_products(
-    problem: Problem, bound: Bound, steps: Matrix, metric: Matrix, relative: bool
-) -> tuple[_Products, Mask]:
-    """``H`` times each step, and the coordinates that this shows to be on a boundary after all."""
-    ahead = np.array([problem.at(bound.x + step).gradient for step in steps]).reshape(steps.shape)
-    behind = np.array([problem.at(bound.x - step).gradient for step in steps]).reshape(steps.shape)
-    images = 0.5 * (ahead - behind)
-    usable = np.isfinite(images).all(axis=1) & np.isfinite(metric).all(axis=1)
-    if relative:
-        size = np.abs(steps @ metric.T).max(axis=1, initial=0.0)
-        # A coordinate with next to no information, such as a dead component's mean, was given too long a step.
-        usable &= np.abs(np.sum(steps * (ahead + behind - 2 * bound.gradient), axis=1)) < 2 * CURVED * size
-    dropped = steps[~usable] != 0
-    return _Products(steps[usable], images[usable], metric[usable]), dropped[dropped.sum(axis=1) == 1].any(axis=0)
-
-
-def _krylov_products(problem: Problem, bound: Bound, scales: Scales, free: Mask, relative: bool) -> _Products:
-    """Arnoldi's method on ``G⁻¹H``, which is minus the Jacobian of the EM step and so comes with each pass."""
-    x, anchors = bound.x, problem.anchors(bound.x)
-    lengths = coordinate_steps(x, scales.lengths)
-    steps, images, metric = np.zeros((3, min(KRYLOV_SIZE, int(free.sum())), len(x)))
-    sizes = np.zeros(len(steps))
-    direction = np.random.default_rng(0).standard_normal(len(x))
-    if relative:
-        direction /= np.sqrt(scales.information)
-    count = 0
-    while count < len(steps):
-        direction = np.where(free, direction, 0.0)
-        for _ in range(2):  # once is not enough when little of the direction is new
-            direction -= (metric[:count] @ direction / sizes[:count]) @ steps[:count]
-        longest = np.abs(direction / lengths).max()
-        if not 0 < longest < np.inf:
-            break
-        step = representable(x, direction / longest)
-        ahead, behind = problem.at(x + step), problem.at(x - step)
-        steps[count], images[count] = step, 0.5 * (ahead.gradient - behind.gradient)
-        metric[count] = surrogate_product(bound, step) if relative else step
-        sizes[count] = step @ metric[count]
-        if not (sizes[count] != 0 and np.isfinite(sizes[count] + images[count].sum())):
-            break
-        direction = problem.unshifted(em_step(behind) - em_step(ahead), anchors) if relative else images[count]
-        count += 1
-    return _Products(steps[:count], images[:count], metric[:count])
-
-
-def _symmetrized(matrix: Matrix, sizes: Vector) -> Matrix:
-    """Average each entry with its mirror image, trusting the one that was measured by the larger step."""
-    weighted = matrix * sizes**2
-    return (weighted + weighted.T) / (sizes[:, None] ** 2 + sizes**2)
-
-
-def _rayleigh_ritz(products: _Products) -> tuple[Vector, Matrix, float]:
-    """The eigenvalues, the eigenvectors as rows of coefficients on the steps, and the error of the least value."""
-    steps = products.steps
-    if not len(steps):
-        return np.zeros(0), np.zeros((0, 0)), 0.0
-    metric = steps @ products.metric.T
-    diagonal = np.abs(metric.diagonal())
-    sizes = np.sqrt(np.where(diagonal > 0, diagonal, np.abs(metric).max(axis=1)))
-    scale = np.outer(sizes, sizes)
-    spectrum, axes = np.linalg.eigh(_symmetrized(metric / scale, sizes))
-    independent = np.abs(spectrum) > _WEAK**2
-    # G need not be positive at a saddle of g itself; its absolute value still gives the units.
-    whitening = axes[:, independent] / np.sqrt(np.abs(spectrum[independent]))
-    measured = steps @ products.hessian.T / scale
-    hessian = _symmetrized(measured, sizes)
-    values, vectors = np.linalg.eigh(whitening.T @ hessian @ whitening)
-    coefficients = (whitening @ vectors).T
-    # The true H is symmetric, so what the better of two mirror entries had to give up measures the error.
-    discrepancy = np.minimum(np.abs(measured - hessian), np.abs(measured.T - hessian))
-    error = float(np.sqrt(coefficients[0] ** 2 @ discrepancy**2 @ coefficients[0] ** 2))
-    return values, coefficients / sizes, error

@@ -12,6 +12,7 @@ from emppl.algorithms.problem import ROUNDING, Problem, collapse_of, is_finite
 from emppl.algorithms.progress import Progress
 from emppl.algorithms.registry import resolve_method
 from emppl.algorithms.stopping import DEFAULT_TOL, StoppingRule
+from emppl.arguments import check_count
 from emppl.protocol import Bound, Surrogate, Vector
 
 DEFAULT_MAX_ITER = 10_000
@@ -78,8 +79,7 @@ class Descent:
             raise ValueError(f"x0 must be a flat vector, not of shape {x.shape}.")
         if not self.tol >= 0:
             raise ValueError(f"tol must be 0 or more, not {tol!r}.")
-        if not isinstance(self.max_iter, int | np.integer) or self.max_iter < 0:
-            raise ValueError(f"max_iter must be a whole number, 0 or more, not {max_iter!r}.")
+        check_count("max_iter", self.max_iter, 0)
 
         self.problem = Problem(self.method.prepare(surrogate), len(x))
         self.n_iter = self.escapes = 0

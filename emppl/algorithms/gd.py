@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import cast
 
-from emppl.algorithms.method import Method, State, require, require_positive
+from emppl.algorithms.method import State, Stepped, require
 from emppl.algorithms.problem import Problem
 from emppl.protocol import Bound, Projectable, Surrogate, Vector
 
@@ -18,24 +18,13 @@ class GDState(State):
     step_size: float
 
 
-@dataclass(frozen=True, init=False)
-class GD(Method[GDState]):
+class GD(Stepped[GDState]):
     """``θ ← project(θ - step ∇f(θ) / total weight)``, in the constrained parameters.
 
     Args:
         step: A fixed step size, which may overshoot. By default each step starts at twice the last and is halved until
             it gains enough, so that the objective never rises.
     """
-
-    step_size: float | None
-
-    def __init__(self, step: float | None = None) -> None:
-        # A field named `step` would hide the method.
-        object.__setattr__(self, "step_size", step)
-        require_positive(self, "step_size")
-
-    def __repr__(self) -> str:
-        return f"GD(step={self.step_size!r})"
 
     @property
     def monotone(self) -> bool:

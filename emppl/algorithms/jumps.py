@@ -2,28 +2,22 @@
 
 import numpy as np
 
-from emppl.algorithms.curvature import Curvature, measure_curvature
 from emppl.algorithms.problem import Problem
+from emppl.algorithms.spectrum import Curvature, measure_spectrum
 from emppl.protocol import Bound, Surrogate, Vector
 
 _FLAT_DIRECTIONS_TRIED = 4
 _RELAXING_STEPS = 2
 
 
-def escape(surrogate: Surrogate, bound: Bound, curvature: Curvature | None = None) -> Bound | None:
-    """Leave a stationary point by whichever way is open: off a boundary, down a negative curvature, or a flat one.
-
-    Args:
-        surrogate: The problem.
-        bound: The bound at the stationary point.
-        curvature: The curvature there, if it has been measured already.
-    """
+def escape(surrogate: Surrogate, bound: Bound) -> Bound | None:
+    """Leave a stationary point by whichever way is open: off a boundary, down a negative curvature, or a flat one."""
     problem = Problem.of(surrogate, bound)
     with np.errstate(all="ignore"):
         if (revived := leave_boundary(problem, bound)) is not None:
             return revived
-        curvature = curvature or measure_curvature(problem, bound)
-        downward = curvature.directions[curvature.values < -curvature.resolution][:1]
+        curvature = measure_spectrum(problem, bound)
+        downward = curvature.downward_directions[:1]
         attempts = [(_search_line, direction) for direction in downward]
         # A curvature that is barely negative gains too little along a straight line, like a flat one.
         level = [*downward, *curvature.flat_directions[:_FLAT_DIRECTIONS_TRIED]]

@@ -72,6 +72,21 @@ class Randomized(Method[StateT]):
         return np.random.default_rng([self.seed or 0, iteration])
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class Stepped(Method[StateT]):
+    """A method whose step size is given as `step`, or else found as it goes."""
+
+    # A field named `step` would hide the method.
+    step_size: float | None
+
+    def __init__(self, step: float | None = None) -> None:
+        object.__setattr__(self, "step_size", step)
+        require_positive(self, "step_size")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(step={self.step_size!r})"
+
+
 def require(method: object, surrogate: Surrogate, capability: type, reason: str) -> None:
     """Refuse a surrogate that lacks a capability. `reason` says what the method does with it."""
     if not has_capability(surrogate, capability):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from emppl.algorithms.method import Method, State, require_positive, statistics_of
+from emppl.algorithms.method import State, Stepped, statistics_of
 from emppl.algorithms.problem import Problem, collapse_of
 from emppl.protocol import Bound, Statistics, Surrogate
 
@@ -20,8 +20,7 @@ class MirrorState(State):
     step_size: float
 
 
-@dataclass(frozen=True, init=False)
-class Mirror(Method[MirrorState]):
+class Mirror(Stepped[MirrorState]):
     """``μ ← (1 - step) μ + step s``, for the mean parameters ``μ`` and the E-step's expected statistics ``s``.
 
     The first iteration is EM's, which gives the start its mean parameters. So is any whose step would not gain.
@@ -29,16 +28,6 @@ class Mirror(Method[MirrorState]):
     Args:
         step: A fixed step size: 1 is EM, less is damped and more is over-relaxed. By default it grows while it gains.
     """
-
-    step_size: float | None
-
-    def __init__(self, step: float | None = None) -> None:
-        # A field named `step` would hide the method.
-        object.__setattr__(self, "step_size", step)
-        require_positive(self, "step_size")
-
-    def __repr__(self) -> str:
-        return f"Mirror(step={self.step_size!r})"
 
     def prepare(self, surrogate: Surrogate) -> Surrogate:
         statistics_of(self, surrogate)

@@ -1,12 +1,15 @@
 """A surrogate as the methods see it: capabilities looked up once, with defaults for those it lacks."""
 
 from functools import cached_property
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from emppl.protocol import Bound, Charted, Iterative, Surrogate, Vector
+
+if TYPE_CHECKING:
+    from emppl.algorithms.spectrum import Curvature
 
 Mask = NDArray[np.bool_]
 Matrix = NDArray[np.float64]
@@ -73,6 +76,8 @@ class Problem:
         self.total_weight = float(self._chart.total_weight) if self._chart else None
         self.logarithmic: Mask = self._chart.logarithmic if self._chart else np.zeros(size, bool)
         self._bounds_built = 0
+        #: The last measurement of curvature, by what was asked for: a jump, a certificate and errors all ask.
+        self.spectrum: tuple[object, Curvature] | None = None
 
     @classmethod
     def of(cls, surrogate: Surrogate, bound: Bound) -> "Problem":
@@ -115,11 +120,15 @@ class Problem:
         return self.gain(old, new) > 2 * self.noise(old) and collapse_of(new) is None
 
     @cached_property
+    def shifts(self) -> list[NDArray[np.intp]]:
+        """Groups of coordinates to which a common constant can be added without effect."""
+        return [group for group in self._chart.shifts if len(group)] if self._chart else []
+
+    @cached_property
     def _groups(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """The members of all shift groups, end to end, and the size of each group."""
-        shifts = [group for group in self._chart.shifts if len(group)] if self._chart else []
-        members = np.concatenate(shifts) if shifts else np.zeros(0, np.intp)
-        return members, np.array([len(group) for group in shifts], np.intp)
+        members = np.concatenate([np.zeros(0, np.intp), *self.shifts])
+        return members, np.array([len(group) for group in self.shifts], np.intp)
 
     def anchors(self, x: Vector) -> NDArray[np.intp]:
         """The largest coordinate of each shift group. Holding it still removes the group's null direction."""

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from emppl.algorithms import jumps
-from emppl.algorithms.curvature import measure_curvature
 from emppl.algorithms.first_order import FIRST_ORDER, look_up
 from emppl.algorithms.method import Method, State, require_positive
 from emppl.algorithms.problem import Problem
+from emppl.algorithms.spectrum import measure_spectrum
 from emppl.protocol import Bound, Surrogate
 
 
@@ -74,7 +74,7 @@ class SPESO(Method[State]):
 
 def _negative_curvature_jump(problem: Problem, bound: Bound, gamma: float, lipschitz: float | None) -> Bound | None:
     """Algorithm 3; None if ``∇²f ≻ -γI``, or if what the theorem promises is lost in rounding."""
-    curvature = measure_curvature(problem, bound, relative=False)
+    curvature = measure_spectrum(problem, bound, relative=False)
     if not len(curvature.values) or curvature.values[0] > -gamma:
         return None
     direction = curvature.directions[0]

@@ -10,6 +10,7 @@ import numpy as np
 from emppl.algorithms.accelerated import Accelerated, AcceleratedState
 from emppl.algorithms.method import Randomized, State, statistics_of
 from emppl.algorithms.problem import Problem, collapse_of, em_step
+from emppl.arguments import check_count
 from emppl.protocol import Bound, Statistics, Surrogate, Vector
 
 #: By default a minibatch is this share of the rows, within these limits.
@@ -53,9 +54,9 @@ class _Epochs(Randomized[EpochState]):
     _patience: ClassVar[int]
 
     def __post_init__(self) -> None:
-        name, size = type(self).__name__, self.batch_size
-        if size is not None and (not isinstance(size, int | np.integer) or size < 1):
-            raise ValueError(f"{name}: batch_size must be a whole number, 1 or more, not {size!r}.")
+        name = type(self).__name__
+        if self.batch_size is not None:
+            check_count(f"{name}: batch_size", self.batch_size, 1)
         if not 0 < self.rate <= 1:
             raise ValueError(f"{name}: rate must be above 0 and at most 1, not {self.rate!r}.")
 

@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 
 from emppl.algorithms import Certificate
+from emppl.algorithms.problem import Problem
+from emppl.arguments import check_count, check_level, generator
 from emppl.protocol import Vector
 from emppl.results import comparison, display, explanation, export, plots, resampling, storage
-from emppl.results.scores import curved
-from emppl.results.specification import Specification, generator
+from emppl.results.scores import kinkless
+from emppl.results.specification import Specification
 from emppl.results.uncertainty import (
     MOST_CELLS,
     Errors,
     Information,
-    check_count,
-    check_level,
     observed_information,
 )
 from emppl.surrogate import ModelSurrogate, Posterior, impute
@@ -64,6 +64,8 @@ class Fit:
     starts: pd.DataFrame
     integration_error: float
     _certify: Callable[[], Certificate] = field(kw_only=True)
+    # The surrogate with the curvature that has been measured already.
+    _problem: Problem | None = field(default=None, kw_only=True)
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -132,7 +134,8 @@ class Fit:
     @cached_property
     def information(self) -> Information:
         """The curvature of `objective` at the estimate, in the surrogate's coordinates."""
-        return observed_information(curved(self.surrogate, self.x), self.x, self.objective, self.converged)
+        smooth = kinkless(self.surrogate, self.x) or self._problem or self.surrogate
+        return observed_information(smooth, self.x, self.objective, self.converged)
 
     @cached_property
     def stderr(self) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from numpyro.infer.util import ParamInfo
 from tqdm import tqdm
 
 from emppl.algorithms.problem import Matrix
+from emppl.arguments import check_count
 from emppl.graph.tracing import HANDLER_LOCK
 from emppl.protocol import Vector
 from emppl.results.target import Target
-from emppl.results.uncertainty import check_count
 from emppl.search.sampling import search_views
 from emppl.search.starts import Starts
 from emppl.surrogate.compiling import call, compiled, to_host

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from emppl import theory
+from emppl.results.states import require_latent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,9 +51,7 @@ def starts(table: pd.DataFrame) -> "Figure":
 def marginals(fit: "Fit", site: str | None, sequence: int) -> "Figure":
     """Stacked bands of probabilities: along time for a chain, else over the cells sorted by their likeliest state."""
     found, sites = fit.marginals(), {own.name: own for own in fit.surrogate.space.model.sites}
-    if not found or (site is not None and site not in found):
-        wanted = "no discrete latent" + (f" {site!r}" if site else "")
-        raise ValueError(f"The model has {wanted} to plot. Its discrete latents are: {', '.join(found) or 'none'}.")
+    require_latent(found, site, "plot")
     # A single cell, such as a chain's first state, is only drawn if there is nothing else.
     names = [site] if site else [name for name, p in found.items() if p.size > p.shape[-1]][:MOST_PANELS] or [*found]
     bands = [_band(sites[name], found[name], sequence) for name in names]

@@ -25,10 +25,10 @@ def unit_weights(root: Level) -> Vector:
     return np.ones(root.size) if root.weight is None else root.weight
 
 
-def curved(surrogate: ModelSurrogate, x: Vector) -> Surrogate:
-    """The surrogate itself, or if its likelihood has kinks the quadratic whose Hessian is the scores' covariance."""
+def kinkless(surrogate: ModelSurrogate, x: Vector) -> Surrogate | None:
+    """If the likelihood has kinks, the quadratic whose Hessian is the scores' covariance."""
     if not any(density.kinked for site in surrogate.space.model.sites for density in site.densities):
-        return surrogate
+        return None
     bound, steps = surrogate.at(x), 1e-5 * np.where(surrogate.logarithmic, 1.0, np.maximum(np.abs(x), 1e-3))
     if isinstance(bound, NumericalBound) and surrogate.has_hessian:
         diagonal = surrogate.hessian(x, bound.curved(x).totals).diagonal() / surrogate.total_weight

@@ -4,9 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-import numpy as np
-
 from emppl.graph import Graph, read_graph
 from emppl.graph.inputs import Arguments, snapshot
 from emppl.protocol import Vector
@@ -61,10 +58,3 @@ class Specification:
         surrogate = specification.surrogate(arguments)
         x = surrogate.space.exactly(params)
         return specification.settled(lambda finer: finer.surrogate(arguments), surrogate, x)[1], x
-
-
-def generator(seed: Any) -> np.random.Generator:
-    """NumPy's generator for an integer or a JAX key. A key made from an integer gives the same one as that integer."""
-    if np.shape(seed) or jax.dtypes.issubdtype(getattr(seed, "dtype", int), jax.dtypes.prng_key):
-        seed = int.from_bytes(np.asarray(jax.random.key_data(seed)).astype(">u4").tobytes())
-    return np.random.default_rng(int(seed) % 2**128)

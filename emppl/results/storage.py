@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from emppl.algorithms.curvature import DENSE_LIMIT
+from emppl.algorithms.spectrum import DENSE_LIMIT
 from emppl.errors import DataError, FitError
 from emppl.protocol import Vector
 from emppl.results.encoding import Encoder, decode

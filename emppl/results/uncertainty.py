@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from emppl.algorithms.curvature import Curvature, measure_curvature
+from emppl.algorithms import Curvature, measure_curvature
 from emppl.algorithms.problem import Mask, Matrix, Problem, collapse_of
-from emppl.algorithms.vanishing import examine_flatness
 from emppl.errors import FitError
 from emppl.protocol import Surrogate, Vector
 from emppl.surrogate.quantities import Quantities
@@ -76,31 +74,21 @@ def observed_information(surrogate: Surrogate, x: Vector, objective: float, conv
             "it, with fixed= holding the cells that it set to 0."
         )
     curvature = measure_curvature(problem, bound, dense=True)
-    vanished, freed, flat = examine_flatness(problem, bound, curvature)
-    curved = np.vstack([curvature.directions[curvature.values > curvature.resolution], freed * curvature.weight**0.5])
-    root = np.vstack([curvature.root, freed])
-    boundary = curvature.boundary | vanished | (problem.logarithmic & _is_sliding(root, bound.gradient))
+    boundary, curved, root = curvature.boundary, curvature.curved_directions, curvature.root
     offset = np.where(boundary, problem.unshifted(x, problem.anchors(x)), 0.0)
-    unusable = {status: rows * ~boundary for status, rows in _unusable(curvature, flat, converged).items()}
+    unusable = {status: rows * ~boundary for status, rows in _unusable(curvature, converged).items()}
     # The curvature was measured with one coordinate of each softmax held, which says nothing about its logits.
-    shifts = [
-        np.isin(np.arange(len(x)), line) * curvature.scales[line].max() for line in getattr(surrogate, "shifts", ())
-    ]
+    shifts = [np.isin(np.arange(len(x)), line) * curvature.scales[line].max() for line in problem.shifts]
     unusable[FLAT] = np.vstack([unusable[FLAT], *shifts])
     outward = np.where(boundary, np.copysign(1.0, offset), 0.0)
     return Information(x, root * ~boundary, curved * ~boundary, unusable, outward, x - offset, curvature.scales)
 
 
-def _is_sliding(root: Matrix, gradient: Vector) -> Any:
-    """On its way to a boundary, a logarithm stays a Newton step of order 1 from its optimum while its gain vanishes."""
-    return (np.abs(root.T @ (root @ gradient)) > 0.2) & (np.linalg.norm(root, axis=0) > 10)
-
-
-def _unusable(curvature: Curvature, flat: Matrix, converged: bool) -> dict[str, Matrix]:
+def _unusable(curvature: Curvature, converged: bool) -> dict[str, Matrix]:
     if not converged:
         weak = curvature.directions[curvature.values <= curvature.resolution]
         return {"unconverged": weak, FLAT: curvature.null_directions}
-    return {FLAT: flat, "saddle": curvature.directions[curvature.values < -curvature.resolution]}
+    return {FLAT: curvature.flat_directions, "saddle": curvature.downward_directions}
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,15 +173,3 @@ class Errors:
                 own += batch.diagonal(len(own)).tolist()
             values.append(own)
         return np.min(values, 0), np.max(values, 0)
-
-
-def check_level(level: Any) -> None:
-    """Refuse what is no probability for an interval."""
-    if not (isinstance(level, Real) and 0 < float(level) < 1):
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    """Refuse what is no whole number of at least this size."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")

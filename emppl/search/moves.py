@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from emppl.protocol import Vector
-from emppl.search.starts import Starts, cluster
+from emppl.search.partitions import cluster, promising_moves
+from emppl.search.starts import Starts
 from emppl.search.views import Group
 from emppl.surrogate import ModelBound
 
 # A state with less than this share of the weight, and less than one unit, is dead.
 DEAD = 1e-3
+# Among this many states or fewer, random moves soon try every pair.
+FEW_STATES = 4
 _EXCLUDED = -1e12
 
 
@@ -39,12 +42,21 @@ class Moves:
         rest = self._without(number, state)[1][number]
         for other in np.argsort(-_scatter(self.views.groups[number], rest)):
             if other != state:
-                yield self._split(number, state, int(other), "values")
+                yield self._split(number, state, int(other), self._sides(number, state, int(other), "values"))
 
-    def draw(self, attempt: int) -> Vector:
-        """Take turns at removing one component to split another, and at blurring all of them."""
-        if attempt % 3 == 2:
-            return self._blur()
+    def __iter__(self) -> Iterator[Vector]:
+        """The most promising moves, and then random ones without end."""
+        for number, group in enumerate(self.views.groups):
+            if group.size > FEW_STATES and group.values.any():
+                for state, other, side in promising_moves(group, self.current[number], self.rng):
+                    yield self._split(number, state, other, side)
+        while True:
+            yield self._exchange()
+            yield self._exchange()
+            yield self._blur()
+
+    def _exchange(self) -> Vector:
+        """Remove one component to split another."""
         sizes = np.array([group.size - 1.0 for group in self.views.groups])
         number = int(self.rng.choice(len(sizes), p=sizes / sizes.sum()))
         group = self.views.groups[number]
@@ -57,7 +69,8 @@ class Moves:
         ) @ rest + 1e-300
         chances[state] = 0
         other = int(self.rng.choice(group.size, p=chances / chances.sum()))
-        return self._split(number, state, other, self.rng.choice(["values", "values", "joint", "extremes"]))
+        kind = self.rng.choice(["values", "values", "joint", "extremes"])
+        return self._split(number, state, other, self._sides(number, state, other, kind))
 
     def _without(self, number: int, state: int) -> tuple[float, list[Any]]:
         """The objective and the responsibilities with one state ruled out."""
@@ -70,15 +83,18 @@ class Moves:
             self._removals[number, state] = bound.objective, self.views.responsibilities(bound)
         return self._removals[number, state]
 
-    def _split(self, number: int, state: int, other: int, kind: str) -> Vector:
-        group, responsibilities = self.views.groups[number], [own.copy() for own in self._without(number, state)[1]]
+    def _sides(self, number: int, state: int, other: int, kind: str) -> Any:
+        """A 0 or a 1 for each unit, which divides those of `other` by this kind of feature once `state` is gone."""
+        group = self.views.groups[number]
+        if not group.values.any():
+            return self.rng.integers(2, size=len(group.weight))
+        weight = group.weight * self._without(number, state)[1][number][:, other] + 1e-300
+        return cluster(getattr(group, kind), weight, 2, int(self.rng.choice([0, 3])), self.rng)
+
+    def _split(self, number: int, state: int, other: int, side: Any) -> Vector:
+        """Take `state` away, and give it the units of `other` that are on side 1."""
+        responsibilities = [own.copy() for own in self._without(number, state)[1]]
         own = responsibilities[number]
-        if group.values.any():
-            side = cluster(
-                getattr(group, kind), group.weight * own[:, other] + 1e-300, 2, int(self.rng.choice([0, 3])), self.rng
-            )
-        else:
-            side = self.rng.integers(2, size=len(own))
         own[:, state] += own[:, other] * side
         own[:, other] *= 1 - side
         # A dead state's own parameters may be far from anything, so numerical M-steps begin from the pooled fit.

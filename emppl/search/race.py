@@ -1,18 +1,21 @@
 """Racing starts and moves against the best optimum so far, on data small enough to pass over thousands of times."""
 
-import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
+from math import isfinite
 from statistics import median
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from emppl.algorithms import Descent, Progress, Status
+from emppl.algorithms import Descent, Status
+from emppl.algorithms.problem import Matrix
 from emppl.protocol import Vector
 from emppl.search.moves import Moves
 from emppl.search.spikes import spike_gain
 from emppl.search.starts import Starts
-from emppl.surrogate import ModelSurrogate
+from emppl.surrogate import ModelBound, ModelSurrogate
 
 # Runs are compared once the gain to come is below this, and agree within `AGREEMENT`; both per unit of weight.
 ROUGH_TOL, AGREEMENT = 1e-8, 5e-7
@@ -24,8 +27,12 @@ EASY = 12
 # Moves end after this many failures in a row: for each state if most starts, or several, found the best optimum, and
 # otherwise in all.
 BRIEF_PATIENCE, PATIENCE, MOST_FAILURES = 2, 12, 200
-# Beyond the fewest starts, a search ends once its passes have handled this many numbers: about half a minute.
-BUDGET = 8e9
+# Where passes are dear, work limits the search before these counts do. It is in numbers handled, of which a core does
+# about 5e8 a second: for the starts, for the moves since the last success, and in all.
+STARTS_WORK, MOVES_WORK, MOST_WORK = 3e8, 6e8, 8e9
+# If this many starts agree on the best optimum, the starts and the moves each get only this much.
+DEAR_CONFIRMATIONS, CONFIRMED_WORK = 3, 1e8
+FEWEST_FAILURES = 3
 
 
 @dataclass(eq=False)
@@ -36,16 +43,26 @@ class Run:
     dropped: bool = False
     handicap: float = 0.0
     moves: int = 0
+    # The directions in which a subsample curves least here, if it shows beyond doubt that this is no saddle.
+    softest: Matrix | None = None
+
+    @property
+    def bound(self) -> ModelBound:
+        return cast(ModelBound, self.descent.bound)
 
     @property
     def fault(self) -> str | None:
-        return self.descent.collapse or self.descent.bound.unbounded  # type: ignore[attr-defined]
+        return self.descent.collapse or self.bound.unbounded
+
+    @property
+    def is_sound(self) -> bool:
+        return not any(self.rank[:2])
 
     @property
     def rank(self) -> tuple[bool, bool, float]:
         """Lower is better: any sound run beats a degenerate one, which beats one without a finite objective."""
         score = self.descent.objective + self.handicap
-        return not np.isfinite(score), self.fault is not None, score if np.isfinite(score) else 0.0
+        return not isfinite(score), self.fault is not None, score if isfinite(score) else 0.0
 
     @property
     def fate(self) -> str:
@@ -58,25 +75,19 @@ class Run:
 
 
 class Race:
-    """Collects runs. `method`, `tol` and `max_iter` are those of each descent.
+    """Collects runs on a surrogate, which is that of `starts` or holds more rows.
 
-    Differences below `resolution` are not worth searching for, as on a subsample.
+    Args:
+        descend: Begins a descent on the surrogate.
+        resolution: Differences below this are not worth searching for, as on a subsample.
     """
 
     def __init__(
-        self,
-        starts: Starts,
-        method: Any,
-        tol: float | None,
-        max_iter: int | None,
-        progress: Progress,
-        surrogate: ModelSurrogate | None = None,
-        resolution: float = 0.0,
+        self, starts: Starts, surrogate: ModelSurrogate, descend: Callable[[Vector], Descent], resolution: float = 0.0
     ) -> None:
-        self.starts, self.surrogate = starts, surrogate or starts.surrogate
-        self._settings = method, tol, max_iter, progress
+        self.starts, self.surrogate, self._descend = starts, surrogate, descend
         self.runs: list[Run] = []
-        self.slack = max(AGREEMENT * self.surrogate.total_weight, resolution)
+        self.slack = max(AGREEMENT * surrogate.total_weight, resolution)
 
     @property
     def best(self) -> Run:
@@ -89,66 +100,83 @@ class Race:
         return sum(self.agree(run, best) for run in self.runs)
 
     def agree(self, run: Run, other: Run) -> bool:
-        return run.rank[:2] == other.rank[:2] and abs(run.rank[2] - other.rank[2]) <= self.slack
+        one, two = run.rank, other.rank
+        return one[:2] == two[:2] and abs(one[2] - two[2]) <= self.slack
 
     def run_starts(self, count: int | None, first: Vector | None) -> None:
         """Run `count` starts, or as many as it takes for several to agree on the best."""
+        opening = min(count or FEWEST_STARTS, FEWEST_STARTS) if self.starts.views.groups else 1
+        points = (first if first is not None and not n else self.starts.draw(n) for n in range(opening))
+        # The most promising start goes on first, since the others may be dropped only against one that has ended.
+        runs = [self._stretched(Run(self._descend(x))) for x in points]
+        for run in sorted(runs, key=lambda run: run.rank):
+            self.runs.append(self._raced(run))
+        self.runs = runs
         while len(self.runs) < count if count else not self._is_settled():
-            x = first if first is not None and not self.runs else self.starts.draw(len(self.runs))
-            self.runs.append(self.run(x, self.best if self.runs else None))
+            self.enter(self.starts.draw(len(self.runs)))
 
-    def run(self, x: Vector, rival: Run | None) -> Run:
-        """Descend from ``x`` until it has roughly converged, or has no prospect of beating the rival."""
-        run = Run(Descent(self.surrogate, x, *self._settings))
-        descent, rough = run.descent, self.slack * ROUGH_TOL / AGREEMENT
-        target = rival.rank[2] + self.slack if rival and not any(rival.rank[:2]) else np.inf
-        slow = 0
-        while descent.status is Status.RUNNING and (descent.remaining > rough or not descent.tol):
+    def enter(self, x: Vector) -> None:
+        """Add the run from ``x``."""
+        self.runs.append(self._raced(Run(self._descend(x))))
+
+    def revive(self) -> None:
+        """Put the best run's dead components to use."""
+        for _ in range(sum(group.size for group in self.starts.views.groups)):
+            moves = Moves(self.starts, self.best.bound)
+            if not any(self._try(x) for dead in moves.dead()[:1] for x in islice(moves.revivals(*dead), 3)):
+                return
+
+    def explore(self) -> None:
+        """Move from the best optimum until many moves in a row fail: more, the fewer starts had found it."""
+        if self.starts.views.groups and not self._is_easy():
+            while self._improve():
+                pass
+
+    def _improve(self) -> bool:
+        """Try moves until one succeeds, or patience or work runs out."""
+        agreeing, states = self.agreeing, sum(group.size - 1 for group in self.starts.views.groups)
+        each = BRIEF_PATIENCE if agreeing > len(self.runs) * 2 / 3 else PATIENCE
+        patience = min(states * each, MOST_FAILURES) if agreeing >= CONFIRMATIONS else MOST_FAILURES
+        limit = self._work + self._allowed(MOVES_WORK)
+        for failures, x in enumerate(islice(Moves(self.starts, self.best.bound), patience), 1):
+            if self._try(x):
+                return self._work < MOST_WORK
+            if failures >= FEWEST_FAILURES and self._work >= limit:
+                break
+        return False
+
+    def _try(self, x: Vector) -> bool:
+        """Let a run from ``x`` take the best run's place if it is better."""
+        best, run = self.best, self._raced(Run(self._descend(x)))
+        if run.dropped or run.rank >= best.rank or self.agree(run, best) or run.fault:
+            return False
+        run.moves, self.runs[self.runs.index(best)] = best.moves + 1, run
+        return True
+
+    def _raced(self, run: Run) -> Run:
+        """Descend until the run has roughly converged, or has no prospect of beating the best."""
+        descent, slow = run.descent, 0
+        target = self.best.rank[2] + self.slack if self.runs and self.best.is_sound else np.inf
+        while not self._has_ended(descent):
             before = descent.objective
-            for _ in range(STRETCH):
-                if descent.advance(1).remaining <= rough and descent.tol:
-                    break
+            self._stretched(run)
             hopeless = descent.objective - HORIZON * (before - descent.objective) / STRETCH > target
             if (slow := (slow + 1) * hopeless) >= 2:
                 run.dropped = True
                 return run
         if -np.inf < descent.objective < target and not run.fault and self.surrogate is self.starts.surrogate:
-            run.handicap = spike_gain(self.starts.views, descent.bound)  # type: ignore[arg-type]
+            run.handicap = spike_gain(self.starts.views, run.bound)
         return run
 
-    def revive(self) -> None:
-        """Put the best run's dead components to use."""
-        for _ in range(sum(group.size for group in self.starts.views.groups)):
-            moves = Moves(self.starts, self.best.descent.bound)  # type: ignore[arg-type]
-            proposals = (x for dead in moves.dead()[:1] for _, x in zip(range(3), moves.revivals(*dead), strict=False))
-            if not any(self._try(x) for x in proposals):
-                return
+    def _stretched(self, run: Run) -> Run:
+        for _ in range(STRETCH):
+            if not self._has_ended(run.descent):
+                run.descent.advance(1)
+        return run
 
-    def explore(self) -> None:
-        """Move from the best optimum until many moves in a row fail: more, the fewer starts had found it."""
-        groups, failures = self.starts.views.groups, 0
-        if not groups or self._is_easy():
-            return
-        states = sum(group.size - 1 for group in groups)
-        moves = Moves(self.starts, self.best.descent.bound)  # type: ignore[arg-type]
-        for attempt in itertools.count():
-            each = BRIEF_PATIENCE if self.agreeing > len(self.runs) * 2 / 3 else PATIENCE
-            patience = states * each if self.agreeing >= CONFIRMATIONS else MOST_FAILURES
-            if failures >= min(patience, MOST_FAILURES) or self._spent >= BUDGET:
-                return
-            if self._try(moves.draw(attempt)):
-                moves, failures = Moves(self.starts, self.best.descent.bound), 0  # type: ignore[arg-type]
-            else:
-                failures += 1
-
-    def _try(self, x: Vector) -> bool:
-        """Let a run from ``x`` take the best run's place if it is better."""
-        best = self.best
-        run = self.run(x, best)
-        if run.dropped or run.rank >= best.rank or self.agree(run, best) or run.fault:
-            return False
-        run.moves, self.runs[self.runs.index(best)] = best.moves + 1, run
-        return True
+    def _has_ended(self, descent: Descent) -> bool:
+        rough = self.slack * ROUGH_TOL / AGREEMENT
+        return descent.status is not Status.RUNNING or (descent.remaining <= rough and descent.tol > 0)
 
     def _is_settled(self) -> bool:
         count = len(self.runs)
@@ -156,15 +184,15 @@ class Race:
             updates = self.surrogate.updates
             exact = not self.surrogate.has_latents and (not updates.numerical or updates.quadratic)
             return count >= (1 if exact else 2) and (self.agreeing == count or count >= FEWEST_STARTS)
-        if count < FEWEST_STARTS:
-            return False
-        # Half of the budget is kept for moves, which do more than starts where there are many states.
         confirmed = count >= USUAL_STARTS and self.agreeing >= CONFIRMATIONS
-        return confirmed or count >= MOST_STARTS or self._spent >= BUDGET / 2 or self._is_easy()
+        return confirmed or count >= MOST_STARTS or self._work >= self._allowed(STARTS_WORK) or self._is_easy()
 
     def _is_easy(self) -> bool:
         return self.agreeing == len(self.runs) and median(run.descent.n_iter for run in self.runs) <= EASY
 
+    def _allowed(self, work: float) -> float:
+        return CONFIRMED_WORK if self.agreeing >= DEAR_CONFIRMATIONS else work
+
     @property
-    def _spent(self) -> float:
-        return self.surrogate.n_passes * sum(runner.numbers for runner in self.starts.surrogate.runners)
+    def _work(self) -> float:
+        return self.surrogate.n_passes * sum(runner.numbers for runner in self.surrogate.runners)

@@ -1,9 +1,12 @@
 """The rows on which a search runs."""
 
+from collections import Counter
+
 import numpy as np
 
 from emppl.search.views import Views
 from emppl.surrogate import ModelSurrogate
+from emppl.surrogate.parts import Plan
 
 # A sample has at least this many observations, and this many for each parameter.
 FEWEST_OBSERVATIONS, FOR_EACH_PARAMETER = 8192, 10
@@ -15,8 +18,7 @@ COLUMNS = 16
 def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
     """The views of the surrogate itself, or of a subsample with the same total weight if the data is large."""
     parts = surrogate.parts
-    steps = [max((tier.widths[-1] for tier in part.plan.root.descend() if tier.links), default=1) for part in parts]
-    observations = sum(part.rows.size * own for part, own in zip(parts, steps, strict=True))
+    observations = sum(part.rows.size * _steps(part.plan) for part in parts)
     cells = sum(max((field.size for field in part.rows.fields), default=0) for part in parts)
     share = max(
         FEWEST_OBSERVATIONS / max(observations, 1),
@@ -40,3 +42,10 @@ def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
     sample = surrogate.on_rows(rows)
     sample.guided = True
     return Views(sample, parts, picks)
+
+
+def _steps(plan: Plan) -> int:
+    """The length of a row's chain: a scan, or a Python loop whose latents read the same parameters."""
+    uses = {(term.reads, term.scope) for term in plan.terms if any(blocks for _, blocks in term.reads)}
+    scans = [tier.widths[-1] for tier in plan.root.descend() if tier.links]
+    return max([1, *scans, *Counter(reads for reads, _ in uses).values()])

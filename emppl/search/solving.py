@@ -1,13 +1,25 @@
 """From a surrogate and the user's options to the winning descent on all the data."""
 
 import os
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 
-from emppl.algorithms import SPESO, Certificate, Descent, Progress, Status, certify, measure_curvature, resolve_method
+from emppl.algorithms import (
+    SPESO,
+    Accelerated,
+    Certificate,
+    Descent,
+    Progress,
+    Status,
+    certify,
+    measure_curvature,
+    resolve_method,
+)
+from emppl.algorithms.problem import Matrix
 from emppl.batches import Hosts, PooledSurrogate
 from emppl.errors import FitError
 from emppl.protocol import Vector
@@ -23,6 +35,9 @@ from emppl.surrogate.blockwise import has_kinks
 FINALISTS, MARGIN = 3, 3.0
 # A difference in the log-likelihood of a subsample that says nothing of all the data.
 SAMPLE_RESOLUTION = 0.1
+# A subsample's softest directions: those that the last descent knows from its start, and those in which the
+# certificate measures the curvature of all the data.
+SECANTS, SOFTEST = 30, 4
 
 
 @dataclass(frozen=True)
@@ -50,23 +65,21 @@ class Settings:
 class Outcome:
     """The winning descent, the fate of every start, and the passes that it all took."""
 
-    surrogate: ModelSurrogate
     run: Run
     starts: dict[str, list[Any]]
     n_passes: int
 
     @cached_property
     def certificate(self) -> Certificate:
-        descent, passes = self.run.descent, self.surrogate.n_passes
-        certificate = certify(
-            descent.problem.surrogate,
+        descent = self.run.descent
+        return certify(
+            descent.problem,
             descent.bound,
             converged=descent.converged,
             escapes=descent.escapes,
             collapsed=bool(self.run.fault),
+            along=self.run.softest,
         )
-        self.surrogate.n_passes = passes
-        return certificate
 
 
 def solve(
@@ -89,10 +102,12 @@ def solve(
             progress.observer = None
 
 
-def _is_clear(race: Race) -> bool:
-    """Whether a subsample shows beyond doubt that its best run is no saddle, which spares the check on all the data."""
-    curvature = measure_curvature(race.surrogate, race.best.descent.bound) if not any(race.best.rank[:2]) else None
-    return curvature is not None and curvature.smallest > MARGIN / np.sqrt(race.surrogate.n_rows)
+def _secants_if_clear(race: Race) -> Matrix | None:
+    """The curvature at a subsample's best run, if it shows beyond doubt that this is no saddle."""
+    if not race.best.is_sound:
+        return None
+    curvature = measure_curvature(race.surrogate, race.best.bound)
+    return curvature.secants(SECANTS) if curvature.smallest > MARGIN / np.sqrt(race.surrogate.n_rows) else None
 
 
 class _Solver:
@@ -115,17 +130,24 @@ class _Solver:
         """The surrogate if it holds its rows, or else that of a sample of them."""
         return self.surrogate.sample if isinstance(self.surrogate, PooledSurrogate) else self.surrogate
 
+    @property
+    def _descender(self) -> Callable[..., Descent]:
+        """Begins a descent on all the data."""
+        limits = {"tol": self.settings.tol, "max_iter": self.settings.max_iter}
+        return partial(Descent, self.surrogate, method=self.method, progress=self.progress, **limits)
+
     @cached_property
     def race(self) -> Race:
-        views, settings = search_views(self.at_hand, self.rng), self.settings
+        views = search_views(self.at_hand, self.rng)
         if views.surrogate is not self.surrogate:
             starts = Starts(views, self.rng)
             for runner in self.surrogate.runners if self.surrogate.in_memory else ():
                 runner.compile_meanwhile(starts.pooled, "totals")
             method = self.method if self._is_penalized else "accelerated"
             resolution = SAMPLE_RESOLUTION * self.surrogate.n_rows / views.surrogate.n_rows
-            return Race(starts, method, None, None, self.progress, resolution=resolution)
-        return Race(Starts(views, self.rng), self.method, settings.tol, settings.max_iter, self.progress)
+            descend = partial(Descent, views.surrogate, method=method, progress=self.progress)
+            return Race(starts, views.surrogate, descend, resolution)
+        return Race(Starts(views, self.rng), self.surrogate, self._descender)
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:
         settings, saved = self.settings, self.keeper.saved
@@ -170,7 +192,7 @@ class _Solver:
             "moves": [run.moves for run in runs],
             "best": [len(runs) == 1 or self.race.agree(run, self.race.best) for run in runs],
         }
-        return Outcome(self.surrogate, winner, table, self.surrogate.n_passes)
+        return Outcome(winner, table, self.surrogate.n_passes)
 
     def _first(self, init: dict[str, Any]) -> Vector:
         """Parameters that `init` leaves out start from the data, unless the fit only evaluates."""
@@ -184,11 +206,9 @@ class _Solver:
         return space.overridden(self.race.starts.completed(init), init)
 
     def _finish(self, x: Vector, earlier: Any = ()) -> Run:
-        x, settings = self.hosts.agreed(x), self.settings
+        x = self.hosts.agreed(x)
         self.keeper.finish([])
-        return Run(
-            Descent(self.surrogate, x, self.method, settings.tol, settings.max_iter, self.progress, earlier).advance()
-        )
+        return Run(self._descender(x, earlier=earlier).advance())
 
     @staticmethod
     def _is_worth_moving(run: Run) -> bool:
@@ -204,7 +224,7 @@ class _Solver:
         ):
             return run
         race = self.race
-        race.runs = [race.run(run.descent.x, None)]
+        race.enter(run.descent.x)
         race.revive()
         if not self.hosts.agreed(race.best.moves):
             return run
@@ -226,19 +246,25 @@ class _Solver:
             close = run.rank[:2] == race.best.rank[:2] and run.rank[2] - race.best.rank[2] <= 2 * MARGIN**2 * inflation
             if close and not run.dropped and not any(race.agree(run, other) for other in finalists):
                 finalists.append(run)
-        if self.settings.is_auto and isinstance(self.method, SPESO) and self.hosts.agreed(_is_clear(race)):
-            self.method = resolve_method("accelerated")
-        return self._playoff([run.descent.x for run in finalists[:FINALISTS]])
+        secants = None
+        if self.settings.is_auto and isinstance(self.method, SPESO):
+            # Where the subsample shows no saddle, all the data need not be searched for one.
+            if (secants := self.hosts.agreed(_secants_if_clear(race))) is not None:
+                self.method = Accelerated()
+        if secants is None or self.hosts.agreed(len(finalists) > 1):
+            return self._playoff([run.descent.x for run in finalists[:FINALISTS]])
+        self.method = Accelerated(known=secants)
+        return replace(self._finish(race.best.descent.x), softest=secants[-SOFTEST:, 0])
 
     def _playoff(self, points: list[Vector]) -> Run:
         # Processes race on the same sample, but may round differently.
         settings, points = self.settings, self.hosts.agreed(points)
         if len(points) == 1 or not settings.converges:
             return self._finish(points[0])
-        final = Race(self.race.starts, self.method, settings.tol, settings.max_iter, self.progress, self.surrogate)
+        final = Race(self.race.starts, self.surrogate, self._descender)
         for count, x in enumerate(points, 1):
             self.keeper.finish(points[count:])
-            final.runs.append(final.run(x, final.best if final.runs else None))
+            final.enter(x)
         return self._final(final)
 
     def _fail(self, x: Vector, count: int) -> None:

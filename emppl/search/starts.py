@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from emppl.protocol import Vector
+from emppl.search.partitions import cluster
 from emppl.search.views import Group, Views
 
 # Every state keeps this much of every unit, so that no component starts on too few points, or at an exact 0.
@@ -91,24 +92,3 @@ class Starts:
             return self.rng.dirichlet(np.full(group.size, 0.5), len(group.weight))
         labels = cluster(getattr(group, kind), group.weight, group.size, rounds, self.rng)
         return np.eye(group.size)[labels]
-
-
-def cluster(features: Any, weight: Any, size: int, rounds: int, rng: np.random.Generator) -> Any:
-    """Labels from k-means++ seeds (Arthur and Vassilvitskii, 2007) and some rounds of k-means."""
-    lengths, chances = (features**2).sum(1), weight
-    centres, nearest = np.empty((size, features.shape[1])), np.full(len(features), np.inf)
-    for k in range(size):
-        ends = chances.cumsum()
-        centres[k] = features[min(np.searchsorted(ends, rng.random() * ends[-1]), len(ends) - 1)]
-        nearest = np.minimum(nearest, np.maximum(lengths - 2 * features @ centres[k] + centres[k] @ centres[k], 0))
-        # Without rounds, a gentler preference for far points keeps outliers from being every start's seeds.
-        chances = weight * ((nearest if rounds else np.sqrt(nearest)) + 1e-12)
-    # A trace of noise shares ties out.
-    noise = 1e-9 * rng.random((len(features), size))
-    for number in range(rounds + 1):
-        labels = (2 * features @ centres.T - (centres**2).sum(1) + noise).argmax(1)
-        if number < rounds:
-            members = np.eye(size)[labels].T * weight
-            masses = members.sum(1, keepdims=True)
-            centres = np.where(masses > 0, members @ features / np.maximum(masses, 1e-300), centres)
-    return labels

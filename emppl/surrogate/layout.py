@@ -60,8 +60,10 @@ class Placement:
         whole = tuple(shape[axis] for axis in self.outer)
         array = np.broadcast_to(array, whole + rest).reshape(-1, *rest)
         laid = array.reshape(self.source.shape + rest) if self._in_order else array[np.maximum(self.source, 0)]
-        if outer != whole and not self.padded:
-            for axis in range(self.source.ndim):
+        # Codes in long format, such as each answer's item, are often the same in every row.
+        coded = laid.dtype.kind == "i" and self.source.shape[-1] > 1
+        if (outer != whole or coded) and not self.padded:
+            for axis in range(self.source.ndim if outer != whole else 1):
                 first = laid.take([0], axis)
                 laid = first if np.array_equal(laid, np.broadcast_to(first, laid.shape)) else laid
         return laid

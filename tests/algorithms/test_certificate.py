@@ -112,7 +112,7 @@ def test_directions_that_the_surrogate_ignores_are_flat():
     problem = quadratic(complete / 2, complete, minimum=10.0)
     bound = problem.at(np.array([2.0, -2, 0, 1]))
     curvature = measure_curvature(problem, bound)
-    assert certify(problem, bound, converged=True, curvature=curvature).kind == "flat"
+    assert certify(problem, bound, converged=True).kind == "flat"
     assert curvature.flat.tolist() == [True, True, False, True]
     np.testing.assert_allclose(curvature.values, [0.5, 0.5], rtol=1e-6)
 
@@ -126,7 +126,8 @@ def test_a_shift_is_no_step_and_no_flat_direction():
     assert escape(model, model.at(x)) is None
 
 
-def test_an_unconverged_point_can_be_certified_without_passes():
+def test_curvature_at_the_last_point_is_measured_once():
     model = PoissonMixture()
-    certificate = certify(model, model.at(np.array([0.0, 1, 0])), converged=False, second_order=False)
-    assert certificate.kind == "unconverged" and np.isnan(certificate.min_curvature) and model.n_passes == 1
+    descent = Descent(model, np.array([0.0, 1, 0]), "speso").advance()
+    passes = model.n_passes
+    assert certify(descent.problem, descent.bound, converged=True).kind == "optimum" and model.n_passes == passes
