@@ -1,19 +1,15 @@
 """Seconds to the answer with default options, compilation included. Each figure comes from a fresh process."""
 
-import subprocess
-import sys
 import time
-import warnings
 from pathlib import Path
 
 import jax
 import models
-import numpy as np
 import pandas as pd
 from numpyro import handlers, optim
 from numpyro.infer import SVI, TraceEnum_ELBO
 from sklearn.mixture import GaussianMixture
-from timing import header, row, seconds
+from timing import fresh, header, row, seconds
 
 import emppl
 
@@ -57,14 +53,9 @@ def sklearn_overlapping(target):
     """One start, timed for just as many iterations as it needs to come within `REACHED` of the target."""
     x, spent, iterations = overlapping(), 0.0, 0
     peer = GaussianMixture(4, tol=0, max_iter=25, reg_covar=0, warm_start=True, random_state=0)
-    while spent < 120 and (not iterations or peer.lower_bound_ * len(x) < float(target) - REACHED):
+    while spent < 120 and (not iterations or peer.lower_bound_ * len(x) < target - REACHED):
         spent, iterations = spent + seconds(lambda: peer.fit(x)), iterations + peer.max_iter
     return spent, peer.lower_bound_ * len(x), iterations
-
-
-def fresh(function, *arguments):
-    output = subprocess.check_output([sys.executable, __file__, function.__name__, *map(str, arguments)], text=True)
-    return np.array(output.split(), float)
 
 
 def main():
@@ -86,8 +77,4 @@ def main():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    if sys.argv[1:]:
-        print(*globals()[sys.argv[1]](*sys.argv[2:]))
-    else:
-        main()
+    main()

@@ -7,9 +7,7 @@ The effective sample size is the least over all cells, after sorting each draw's
 Run: python benchmarks/mcmc.py [case ...]. It needs funsor.
 """
 
-import json
 import os
-import subprocess
 import sys
 import time
 
@@ -21,7 +19,7 @@ from jax.random import key
 from models import regimes
 from numpyro.contrib.control_flow import scan
 from numpyro.diagnostics import effective_sample_size
-from timing import header, row
+from timing import fresh, header, row
 
 import emppl
 
@@ -91,25 +89,22 @@ def least_ess(draws):
 
 
 def measure(sampler, case):
-    if sampler == "by_numpyro":
+    if sampler is by_numpyro:
         numpyro.enable_x64()
         numpyro.set_host_device_count(max(CHAINS, os.cpu_count()))
     model, data = CASES[case][0], CASES[case][1]()
     start = time.perf_counter()
-    draws = globals()[sampler](model, data)
-    print(json.dumps([time.perf_counter() - start, least_ess(draws)]))
+    draws = sampler(model, data)
+    return time.perf_counter() - start, least_ess(draws)
 
 
 def main(cases):
     header("Case", "emppl: seconds", "ESS", "NumPyro: seconds", "ESS", "Ratio of ESS per second")
     for case in cases or CASES:
-        (ours, our_ess), (theirs, their_ess) = (
-            json.loads(subprocess.check_output([sys.executable, __file__, "--measure", sampler, case]))
-            for sampler in ("by_emppl", "by_numpyro")
-        )
+        (ours, our_ess), (theirs, their_ess) = (fresh(measure, sampler, case) for sampler in (by_emppl, by_numpyro))
         ratio = our_ess / ours / (their_ess / theirs)
         row(case, f"{ours:.1f}", f"{our_ess:.0f}", f"{theirs:.1f}", f"{their_ess:.0f}", f"{ratio:.1f}")
 
 
 if __name__ == "__main__":
-    measure(*sys.argv[2:]) if sys.argv[1:2] == ["--measure"] else main(sys.argv[1:])
+    main(sys.argv[1:])

@@ -124,6 +124,13 @@ def mixture_of_regressions(x, y, k):
         numpyro.sample("y", dist.Normal((x * beta[z]).sum(-1), sd[z]), obs=y)
 
 
+def mixture_of_logistic_regressions(x, y, k):
+    w, beta = simplex("w", k), numpyro.param("beta", jnp.zeros((k, x.shape[1])))
+    with numpyro.plate("rows", len(y)):
+        z = numpyro.sample("z", dist.Categorical(w))
+        numpyro.sample("y", dist.Bernoulli(logits=(x * beta[z]).sum(-1)), obs=y)
+
+
 def student_mixture(x, k):
     w, loc, scale = simplex("w", k), numpyro.param("loc", jnp.linspace(-1, 1, k)), positive("scale", k)
     with numpyro.plate("rows", len(x)):

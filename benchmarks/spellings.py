@@ -160,7 +160,12 @@ SPELLINGS = {
         classes_by_categories,
         classes_in_long_format,
     ),
-    "HMM, 10,007 × 12, K=3": (lambda: (models.regimes(12, 10_007, 3, seed=2), 3), models.hmm, chain_of_states, python_loop),
+    "HMM, 10,007 × 12, K=3": (
+        lambda: (models.regimes(12, 10_007, 3, seed=2), 3),
+        models.hmm,
+        chain_of_states,
+        python_loop,
+    ),
 }
 
 if __name__ == "__main__":

@@ -16,14 +16,13 @@ from emppl.algorithms import (
     Progress,
     Status,
     certify,
-    measure_curvature,
     resolve_method,
 )
-from emppl.algorithms.problem import Matrix
 from emppl.batches import Hosts, PooledSurrogate
 from emppl.errors import FitError
 from emppl.protocol import Vector
 from emppl.search.blas import one_blas_thread
+from emppl.search.finalists import SAMPLE_RESOLUTION, finalists, secants_if_clear
 from emppl.search.keeping import Keeper
 from emppl.search.race import Race, Run
 from emppl.search.sampling import search_views
@@ -31,13 +30,8 @@ from emppl.search.starts import Starts
 from emppl.surrogate import ModelSurrogate, Posterior
 from emppl.surrogate.blockwise import has_kinks
 
-# Distinct optima of a subsample that are tried on all the data, if they are within this many standard errors.
-FINALISTS, MARGIN = 3, 3.0
-# A difference in the log-likelihood of a subsample that says nothing of all the data.
-SAMPLE_RESOLUTION = 0.1
-# A subsample's softest directions: those that the last descent knows from its start, and those in which the
-# certificate measures the curvature of all the data.
-SECANTS, SOFTEST = 30, 4
+# The softest directions of a subsample, in which the certificate measures the curvature of all the data.
+SOFTEST = 4
 
 
 @dataclass(frozen=True)
@@ -102,14 +96,6 @@ def solve(
             progress.observer = None
 
 
-def _secants_if_clear(race: Race) -> Matrix | None:
-    """The curvature at a subsample's best run, if it shows beyond doubt that this is no saddle."""
-    if not race.best.is_sound:
-        return None
-    curvature = measure_curvature(race.surrogate, race.best.bound)
-    return curvature.secants(SECANTS) if curvature.smallest > MARGIN / np.sqrt(race.surrogate.n_rows) else None
-
-
 class _Solver:
     def __init__(
         self, surrogate: ModelSurrogate, settings: Settings, rng: np.random.Generator, progress: Progress, hosts: Hosts
@@ -133,8 +119,8 @@ class _Solver:
     @property
     def _descender(self) -> Callable[..., Descent]:
         """Begins a descent on all the data."""
-        limits = {"tol": self.settings.tol, "max_iter": self.settings.max_iter}
-        return partial(Descent, self.surrogate, method=self.method, progress=self.progress, **limits)
+        tol, max_iter = self.settings.tol, self.settings.max_iter
+        return partial(Descent, self.surrogate, method=self.method, tol=tol, max_iter=max_iter, progress=self.progress)
 
     @cached_property
     def race(self) -> Race:
@@ -158,11 +144,11 @@ class _Solver:
             )
             runs = [winner if init is None else (winner := self._revived(winner))]
         elif first is not None and init is not None and settings.starts in (None, 1):
-            runs = [winner := self._revived(self._finish(first))]
+            runs = [winner := self._revived(self._single(first))]
         else:
             race = self.race
             race.run_starts(settings.starts, first)
-            if settings.is_auto and settings.converges and self._is_worth_moving(race.best):
+            if self._is_worth_moving(race.best):
                 race.revive()
                 race.explore()
             runs, winner = race.runs, self._final(race)
@@ -210,20 +196,34 @@ class _Solver:
         self.keeper.finish([])
         return Run(self._descender(x, earlier=earlier).advance())
 
-    @staticmethod
-    def _is_worth_moving(run: Run) -> bool:
-        return bool(np.isfinite(run.descent.objective)) and run.descent.status is not Status.MAX_ITER
+    def _single(self, x: Vector) -> Run:
+        """The descent from a given start. On large data, a subsample is asked first whether it ended on a saddle."""
+        if not self._seeks_saddles or self.race.surrogate is self.surrogate:
+            return self._finish(x)
+        wary, self.method = self.method, Accelerated()
+        run, self.method = self._finish(x), wary
+        if not run.descent.converged:
+            return run
+        self.race.enter(run.descent.x)
+        if (secants := self.hosts.agreed(secants_if_clear(self.race))) is None:
+            return self._finish(run.descent.x, run.descent.records)
+        return replace(run, softest=secants[-SOFTEST:, 0])
+
+    @property
+    def _seeks_saddles(self) -> bool:
+        """Whether the search is what asks for SPESO, and so may do without it."""
+        return self.settings.is_auto and isinstance(self.method, SPESO)
+
+    def _is_worth_moving(self, run: Run) -> bool:
+        ended = bool(np.isfinite(run.descent.objective)) and run.descent.status is not Status.MAX_ITER
+        return self.settings.is_auto and self.settings.converges and ended
 
     def _revived(self, run: Run) -> Run:
         """A single start keeps to its own optimum, unless a component died or collapsed on the way there."""
-        if not (
-            self.settings.is_auto
-            and self.settings.converges
-            and self._is_worth_moving(run)
-            and self.surrogate.has_latents
-        ):
+        if not (self._is_worth_moving(run) and self.surrogate.has_latents):
             return run
         race = self.race
+        race.runs.clear()
         race.enter(run.descent.x)
         race.revive()
         if not self.hosts.agreed(race.best.moves):
@@ -239,27 +239,18 @@ class _Solver:
                 best.dropped = False
                 best.descent.advance()
             return best
-        finalists: list[Run] = []
-        # Between samples, a log-likelihood ratio varies by about the root of twice its size.
-        inflation = self.surrogate.n_rows / race.surrogate.n_rows
-        for run in sorted(race.runs, key=lambda run: run.rank):
-            close = run.rank[:2] == race.best.rank[:2] and run.rank[2] - race.best.rank[2] <= 2 * MARGIN**2 * inflation
-            if close and not run.dropped and not any(race.agree(run, other) for other in finalists):
-                finalists.append(run)
-        secants = None
-        if self.settings.is_auto and isinstance(self.method, SPESO):
-            # Where the subsample shows no saddle, all the data need not be searched for one.
-            if (secants := self.hosts.agreed(_secants_if_clear(race))) is not None:
-                self.method = Accelerated()
-        if secants is None or self.hosts.agreed(len(finalists) > 1):
-            return self._playoff([run.descent.x for run in finalists[:FINALISTS]])
-        self.method = Accelerated(known=secants)
-        return replace(self._finish(race.best.descent.x), softest=secants[-SOFTEST:, 0])
+        # Processes race on the same sample, but may round differently.
+        points, secants = self.hosts.agreed(finalists(race, self.surrogate.n_rows)), None
+        if self._seeks_saddles:
+            secants = self.hosts.agreed(secants_if_clear(race))
+        if secants is None:
+            return self._playoff(points)
+        # All the data need not be searched for a saddle. The secants are those of the first point alone.
+        self.method = Accelerated(known=secants if len(points) == 1 else None)
+        return replace(self._playoff(points), softest=secants[-SOFTEST:, 0] if len(points) == 1 else None)
 
     def _playoff(self, points: list[Vector]) -> Run:
-        # Processes race on the same sample, but may round differently.
-        settings, points = self.settings, self.hosts.agreed(points)
-        if len(points) == 1 or not settings.converges:
+        if len(points) == 1 or not self.settings.converges:
             return self._finish(points[0])
         final = Race(self.race.starts, self.surrogate, self._descender)
         for count, x in enumerate(points, 1):

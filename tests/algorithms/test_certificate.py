@@ -102,8 +102,9 @@ def test_more_parameters_than_cells_is_flat():
     model = LatentClasses.simulate(500, 3, 3, 0, concentration=3.0)
     result = minimize(model, model.random_start(0), "speso")
     assert (result.certificate.kind, result.certificate.escapes) == ("flat", 0)
-    # Eleven parameters for seven free cells.
-    assert len(measure_curvature(model, model.at(result.x)).flat_directions) == 4
+    # Eleven parameters for seven free cells. A flat direction may end on a boundary.
+    curvature = measure_curvature(model, model.at(result.x))
+    assert len(curvature.flat_directions) + curvature.boundary.sum() == 4
 
 
 def test_directions_that_the_surrogate_ignores_are_flat():
