@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from emppl.graph import cells as cells  # The rules of the pushdown and its driver import each other, in this order.
 from emppl.graph import roles
-from emppl.graph.factors import Factor, read_factors
+from emppl.graph.factoring import read_factors
+from emppl.graph.factors import Factor
+from emppl.graph.grids import shared_grids
 from emppl.graph.inputs import Arguments
-from emppl.graph.integration import NeedsIntegration, Treatment, shared_grids
+from emppl.graph.integration import NeedsIntegration, Treatment
 from emppl.graph.levels import Level, arrange
 from emppl.graph.resolving import resolve
 from emppl.graph.sites import Model

@@ -1,19 +1,15 @@
-"""Pushing a cell's index backwards through an expression.
+"""The leaves of one cell's expression: the data and the latents that it reads.
 
-`Pushdown.at(node, index)` is the expression for ``node[index]``, with indexed axes kept at length 1. An index is a host
-array over the site's cells, so one expression serves them all. Reaching data gives a `Column`; reaching a latent
-records which of its rows each cell reads.
+An index is a host array over a site's cells for each axis, or None for an axis that is left whole.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
-from emppl.graph import host, rules
-from emppl.graph.nodes import Data, Leaf, Node, Op, Operation, Rowed, Shape, concatenated, reshaped, walk
-from emppl.graph.sites import Gappy, Latent, Point
+from emppl.graph.nodes import Leaf, Node, Shape, walk
+from emppl.graph.sites import Latent
 
 Index = tuple[Any, ...]
 
@@ -38,155 +34,6 @@ class State(Leaf):
         self.latent, self.index = latent, index
 
 
-class Coupled(Exception):
-    """One cell reads a latent in several places along these axes."""
-
-    def __init__(self, latent: Latent, axes: Collection[int]) -> None:
-        self.latent, self.axes = latent, axes
-
-
-class Uneven(Exception):
-    """Cells with different labels have different expressions, and must be taken apart."""
-
-    def __init__(self, labels: Any) -> None:
-        self.labels = labels
-
-
-class Pushdown:
-    """Expressions for one cell of a box of cells with `rank` axes."""
-
-    def __init__(self, rank: int, split: Mapping[Latent, Collection[int]]) -> None:
-        self.rank, self.split = rank, split
-        self.states: list[State] = []
-        # Flags for the cells that read a missing value of a site, or that index past the end of an axis.
-        self.gaps: list[tuple[Gappy, Any]] = []
-        self.overruns: list[tuple[Any, Any, int]] = []
-        # Indices that depend on latents, with the greatest value that each may take.
-        self.lookups: list[tuple[Node, int]] = []
-        self._memo: dict[Any, tuple[Node, Index]] = {}
-
-    def at(self, node: Node, index: Index) -> Node:
-        """The expression for ``node[index]``. None leaves an axis whole."""
-        index = tuple(None if size == 1 else i for i, size in zip(index, node.shape, strict=True))
-        key = (node, *map(id, index))
-        if key not in self._memo:
-            # Keeping the index keeps its ids from being reused.
-            self._memo[key] = self._push(node, index), index
-        return self._memo[key][0]
-
-    def whole(self, node: Node) -> Node:
-        return self.at(node, (None,) * len(node.shape))
-
-    def constant(self, position: int) -> Any:
-        """The index that is the same in every cell."""
-        return np.full((1,) * self.rank, position)
-
-    def known(self, node: Node) -> Any:
-        """The values over the cells of a one-entry expression, if it is plain data."""
-        if isinstance(node, Column):
-            return node.array.reshape(node.array.shape[: self.rank])
-        return None if node.sources else host.evaluate(node).reshape((1,) * self.rank)
-
-    def column(self, node: Node, index: Index) -> Column:
-        """Plain data at the cells."""
-        return Column(select(host.evaluate(node), index, self.rank, node.shape), narrowed(node.shape, index))
-
-    def checked(self, index: Any, greatest: int) -> Any:
-        """An index from the data, made safe. Cells in which it is out of range are noted."""
-        if index.min() >= 0 and index.max() <= greatest:
-            return index
-        self.overruns.append(((index < 0) | (index > greatest), index, greatest))
-        return index.clip(0, greatest)
-
-    def inner(self, rank: int) -> "Pushdown":
-        """A pushdown for the inside of a function."""
-        return _Inner(rank, {})
-
-    def read(self, leaf: Rowed, index: Index) -> Node:
-        if isinstance(leaf, Point):
-            column = self.column(leaf.data, index)
-            return Observed(column.array, column.shape)
-        if isinstance(leaf, Gappy):
-            flags = self.column(leaf.gaps, index).array
-            self.gaps.append((leaf, flags.any(tuple(range(self.rank, flags.ndim)))))
-            return self.at(leaf.filled, index)
-        assert isinstance(leaf, Latent)
-        split = [*self.split.get(leaf, ()), *range(len(leaf.cells), len(index))]
-        free = [axis for axis, i in enumerate(index) if i is None and leaf.shape[axis] > 1]
-        if not set(free) <= set(split):
-            raise Coupled(leaf, [axis for axis in free if axis not in split])
-        if leaf.continuous:
-            vector = tuple(None if axis in split else i for axis, i in enumerate(index))
-            result: Node = self._state(leaf, vector[: len(leaf.cells)], narrowed(leaf.shape, vector))
-            for axis in split:
-                result = result if index[axis] is None else _take(result, axis, Column(index[axis], ()))
-            return result
-        if free:
-            return self.unrolled(leaf, index, free[0])
-        for axis in split:
-            if index[axis].min() != index[axis].max():
-                raise Uneven(index[axis])
-        return reshaped(self._state(leaf, index, ()), (1,) * len(index))
-
-    def _state(self, latent: Latent, index: Index, shape: Shape) -> State:
-        index = tuple(self.constant(0) if i is None else i for i in index)
-        for state in self.states:
-            if state.latent is latent and all(map(same, state.index, index)):
-                return state
-        self.states.append(State(latent, index, shape))
-        return self.states[-1]
-
-    def unrolled(self, node: Node, index: Index, axis: int) -> Node:
-        """A whole axis, put together from its entries."""
-        positions = map(self.constant, range(node.shape[axis]))
-        return concatenated([self.at(node, (*index[:axis], i, *index[axis + 1 :])) for i in positions], axis)
-
-    def _push(self, node: Node, index: Index) -> Node:
-        if isinstance(node, Rowed):
-            return self.read(node, index)
-        if all(i is None for i in index) and not node.reads(Rowed):
-            return node
-        if not node.sources:
-            column = self.column(node, index)
-            return (
-                column if max(column.array.shape[: self.rank], default=1) > 1 else Data(column.array[(0,) * self.rank])
-            )
-        try:
-            if not isinstance(node, Op):
-                raise rules.Blocked(range(len(index)))
-            return self._folded(rules.push(self, node, index))
-        except rules.Blocked as blocked:
-            axes = [axis for axis in blocked.axes if index[axis] is not None]
-        if not axes:
-            assert isinstance(node, Op)
-            return node.on(map(self.whole, node.inputs))
-        result = self.at(node, tuple(None if axis in axes else i for axis, i in enumerate(index)))
-        for axis in axes:
-            result = _take(result, axis, Column(index[axis], ()))
-        return result
-
-    def _folded(self, node: Node) -> Node:
-        """Arithmetic on columns alone is done now, so that indices stay known."""
-        if not (isinstance(node, Op) and host.runs_elementwise(node) and len(node.inputs) == 1):
-            return node
-        (operand,) = node.inputs
-        return Column(host.elementwise(node, [operand.array]), node.shape) if type(operand) is Column else node
-
-
-class _Inner(Pushdown):
-    """Notes where a function reads its operands."""
-
-    def __init__(self, rank: int, split: Mapping[Latent, Collection[int]]) -> None:
-        super().__init__(rank, split)
-        self.operands: dict[Node, tuple[Index, Leaf]] = {}
-
-    def read(self, leaf: Rowed, index: Index) -> Node:
-        if leaf in self.operands:
-            raise Uneven(None)
-        self.operands[leaf] = index, Leaf(narrowed(leaf.shape, index), leaf.dtype)
-        return self.operands[leaf][1]
-
-
 def columns_of(nodes: Iterable[Node]) -> list[Column]:
     """The columns that expressions read, in a reproducible order."""
     return [node for node in walk(nodes, lambda node: not node.reads(Column)) if isinstance(node, Column)]
@@ -206,18 +53,22 @@ def select(array: Any, index: Index, rank: int, shape: Shape | None = None) -> A
     """``array[index]`` at every cell: cell axes first, then the array's own. A view, where strides can do it."""
     kept = narrowed(array.shape if shape is None else shape, index)
     varying = [axis for axis, i in enumerate(index) if i is not None and array.shape[axis] > 1]
-    spans = [_span(index[axis]) for axis in varying]
+    own = tuple(1 if axis in varying else size for axis, size in enumerate(array.shape))
     array = np.moveaxis(array, varying, range(len(varying)))
-    if all(spans) and [span[0] for span in spans if span] == sorted({span[0] for span in spans if span}):
-        array = array[tuple(span[1] for span in spans if span)]
-        lengths = {span[0]: n for span, n in zip(spans, array.shape, strict=False) if span}
+    slices = dict(span for axis in varying if (span := _span(index[axis])))
+    if len(slices) == len(varying) and list(slices) == sorted(slices):
+        array = array[tuple(slices.values())]
+        lengths = dict(zip(slices, array.shape, strict=False))
         cells = tuple(lengths.get(axis, 1) for axis in range(rank))
-        rest = iter(array.shape[len(varying) :])
     else:
         array = array[tuple(index[axis] for axis in varying)]
-        cells, rest = array.shape[:rank], iter(array.shape[rank:])
-    own = tuple(1 if axis in varying else next(rest) for axis in range(len(index)))
+        cells = array.shape[:rank]
     return np.broadcast_to(array.reshape(cells + own), cells + kept)
+
+
+def at_cells(array: Any, index: Index, rank: int) -> Any:
+    """``array[index]`` where every axis is indexed, so that only the cell axes remain. None stays None."""
+    return None if array is None else select(array, index, rank)[(..., *(0,) * array.ndim)]
 
 
 def _span(index: Any) -> tuple[int, slice] | None:
@@ -226,11 +77,3 @@ def _span(index: Any) -> tuple[int, slice] | None:
     if flat.size < 2 or flat.size not in index.shape or flat[-1] - flat[0] != flat.size - 1:
         return None
     return (index.shape.index(flat.size), slice(flat[0], flat[-1] + 1)) if (flat[1:] > flat[:-1]).all() else None
-
-
-def _take(node: Node, axis: int, position: Node) -> Node:
-    def function(array: Any, i: Any) -> list[Any]:
-        return [jax.lax.dynamic_index_in_dim(array, i, axis, allow_negative_indices=False)]
-
-    shape = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
-    return Op(Operation("take", function, {"axis": axis}), [node, position], shape, node.dtype)

@@ -1,23 +1,22 @@
 """Faults that show once it is known what each cell reads. They count only in cells that are present."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from emppl.errors import DataError, ModelError
 from emppl.graph import host
-from emppl.graph.cells import Column, Pushdown, columns_of, select
+from emppl.graph.cells import Column, at_cells, columns_of
+from emppl.graph.factors import Factor
 from emppl.graph.integration import NeedsIntegration
 from emppl.graph.nodes import Node, Op, name_of, walk
 from emppl.graph.observations import both, first_row
-
-if TYPE_CHECKING:
-    from emppl.graph.factors import Factor
+from emppl.graph.pushdown import Pushdown
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 
 
-def check_factor(factor: "Factor", pushdown: Pushdown) -> None:
+def check_factor(factor: Factor, pushdown: Pushdown) -> None:
     """Raise for a NaN covariate, an index out of range, or a masked or missing value that is needed."""
     name, rank = factor.site.name, len(factor.box)
     for flags, index, greatest in pushdown.overruns:
@@ -41,7 +40,7 @@ def check_factor(factor: "Factor", pushdown: Pushdown) -> None:
     _check_masked_latents(factor)
 
 
-def flagged_row(factor: "Factor", flags: Any) -> str | None:
+def flagged_row(factor: Factor, flags: Any) -> str | None:
     """Where the first present cell with a flag is, in the site's own rows."""
     if flags is None or not (flags := both(flags, factor.present)).any():
         return None
@@ -60,7 +59,7 @@ def gaps_in(column: Column, rank: int) -> Any:
     return None
 
 
-def _check_lookup(factor: "Factor", index: Node, greatest: int) -> None:
+def _check_lookup(factor: Factor, index: Node, greatest: int) -> None:
     """JAX clamps an index that is out of range. Try every value of the latents, where the index is arithmetic."""
     rank, states = len(factor.box), [state for state in factor.states if state in index.sources]
     if np.prod([state.latent.size for state in states], dtype=float) > 1e4 or any(s.latent.continuous for s in states):
@@ -90,7 +89,7 @@ def _check_lookup(factor: "Factor", index: Node, greatest: int) -> None:
         )
 
 
-def _check_masked_latents(factor: "Factor") -> None:
+def _check_masked_latents(factor: Factor) -> None:
     rank = len(factor.box)
     for state in factor.states:
         parent = state.latent.site
@@ -98,7 +97,7 @@ def _check_masked_latents(factor: "Factor") -> None:
         if parent.unmasked is not None and (parent is not factor.site or factor.present is not None):
             events = tuple(range(len(state.index), len(state.latent.shape)))
             absent = ~parent.unmasked & (True if parent.data is None else np.isnan(parent.data).any(events))
-            row = flagged_row(factor, select(absent, state.index, rank)[(..., *(0,) * absent.ndim)])
+            row = flagged_row(factor, at_cells(absent, state.index, rank))
         ungated = not {*map(_origin, parent.gates)} <= {*map(_origin, factor.site.gates)}
         if row or ungated or (parent.gates and parent.data is not None):
             raise ModelError(

@@ -7,15 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from emppl.errors import ModelError
-from emppl.graph import cells, host
-from emppl.graph.nodes import Node, Op, Operation, Rowed, abstract, concatenated, flatten, reshaped
-from emppl.graph.program import Constants, Program
-
-Index = tuple[Any, ...]
-Rule = Callable[["cells.Pushdown", Op, Index], Node]
+from emppl.graph import host
+from emppl.graph.cells import Column, Index, narrowed
+from emppl.graph.derivatives import custom_derivative
+from emppl.graph.nodes import Node, Op, Rowed, concatenated, reshaped
+from emppl.graph.pushdown import Blocked, Pushdown, Rule, Uneven
 
 # Up to this length an axis is short: cheap to unroll, or to compute whole.
 SHORT = 64
@@ -27,17 +24,10 @@ _MIXES = {
 }
 # The number of trailing axes of the first operand that a batched operation mixes.
 _CORE = dict.fromkeys(("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"), 2) | {"lu_pivots_to_permutation": 1}
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, Rule] = {"custom_jvp_call": custom_derivative}
 
 
-class Blocked(Exception):
-    """The operation needs these axes of its result whole."""
-
-    def __init__(self, axes: Iterable[int]) -> None:
-        self.axes = list(axes)
-
-
-def push(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def push(pushdown: Pushdown, node: Op, index: Index) -> Node:
     """The expression for ``node[index]``, from its operands."""
     name, params = node.operation.name, node.operation.params
     if name in _RULES:
@@ -50,8 +40,6 @@ def push(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
         return _on(pushdown, node, index, [index[:batch] + (None,) * _CORE[name]] * len(node.inputs))
     elif name.startswith(("reduce_", "argm")) and "axes" in params:
         return _on(pushdown, node, index, [_insert(index, params["axes"])])
-    elif name.startswith("scatter"):
-        return _scatter(pushdown, node, index)
     elif not _is_elementwise(node):
         raise Blocked(range(len(index)))
     return _on(pushdown, node, index, [index if operand.shape else () for operand in node.inputs])
@@ -65,16 +53,17 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _on(pushdown: "cells.Pushdown", node: Op, index: Index, indices: Sequence[Sequence[Any]], **changes: Any) -> Node:
+def _on(pushdown: Pushdown, node: Op, index: Index, indices: Sequence[Sequence[Any]], **changes: Any) -> Node:
+    """The node's own operation, on each operand at its entry of `indices`."""
     operands = [pushdown.at(operand, tuple(i)) for operand, i in zip(node.inputs, indices, strict=True)]
-    return node.on(operands, cells.narrowed(node.shape, index), **changes)
+    return node.on(operands, narrowed(node.shape, index), **changes)
 
 
-def _moved(pushdown: "cells.Pushdown", node: Op, index: Index, operand: Node, source: Sequence[Any]) -> Node:
+def _moved(pushdown: Pushdown, node: Op, index: Index, operand: Node, source: Sequence[Any]) -> Node:
     """For an operation that, at this cell, leaves the entries of `operand` in their order."""
-    result, shape = pushdown.at(operand, tuple(source)), cells.narrowed(node.shape, index)
-    if type(result) is cells.Column:
-        return cells.Column(result.array.reshape(result.array.shape[: pushdown.rank] + shape), shape)
+    result, shape = pushdown.at(operand, tuple(source)), narrowed(node.shape, index)
+    if type(result) is Column:
+        return Column(result.array.reshape(result.array.shape[: pushdown.rank] + shape), shape)
     return reshaped(result, shape)
 
 
@@ -83,12 +72,18 @@ def _need_whole(index: Index, axes: Iterable[int]) -> None:
         raise Blocked(indexed)
 
 
+def _without(rank: int, *groups: Sequence[int]) -> list[int]:
+    """The axes that are in none of the groups."""
+    return [axis for axis in range(rank) if not any(axis in group for group in groups)]
+
+
 def _insert(index: Index, axes: Sequence[int], entry: Any = None) -> list[Any]:
+    """The index for an operand that has these further axes."""
     rest = iter(index)
     return [entry if axis in axes else next(rest) for axis in range(len(index) + len(axes))]
 
 
-def _pinned(pushdown: "cells.Pushdown", node: Node, index: Index) -> Index:
+def _pinned(pushdown: Pushdown, node: Node, index: Index) -> Index:
     """The index with position 0 spelt out on axes of length 1."""
     return tuple(pushdown.constant(0) if size == 1 else i for i, size in zip(index, node.shape, strict=True))
 
@@ -108,52 +103,52 @@ def _is_elementwise(node: Op) -> bool:
 
 
 @_rule("broadcast_in_dim")
-def _broadcast(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _broadcast(pushdown: Pushdown, node: Op, index: Index) -> Node:
     source = [index[axis] for axis in node.operation.params["broadcast_dimensions"]]
-    shape = cells.narrowed(node.shape, index)
-    if prod(shape) == prod(cells.narrowed(node.inputs[0].shape, tuple(source))):
+    shape = narrowed(node.shape, index)
+    if prod(shape) == prod(narrowed(node.inputs[0].shape, tuple(source))):
         return _moved(pushdown, node, index, node.inputs[0], source)
     return _on(pushdown, node, index, [source], shape=shape)
 
 
 @_rule("squeeze")
-def _squeeze(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _squeeze(pushdown: Pushdown, node: Op, index: Index) -> Node:
     return _moved(pushdown, node, index, node.inputs[0], _insert(index, node.operation.params["dimensions"]))
 
 
 @_rule("unstack")
-def _unstack(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _unstack(pushdown: Pushdown, node: Op, index: Index) -> Node:
     source = _insert(index, [node.operation.params["axis"]], pushdown.constant(node.slot))
     return _moved(pushdown, node, index, node.inputs[0], source)
 
 
 @_rule("transpose")
-def _transpose(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _transpose(pushdown: Pushdown, node: Op, index: Index) -> Node:
     return _on(pushdown, node, index, [[index[axis] for axis in np.argsort(node.operation.params["permutation"])]])
 
 
 @_rule("rev")
-def _reverse(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _reverse(pushdown: Pushdown, node: Op, index: Index) -> Node:
     axes = node.operation.params["dimensions"]
     source = [node.shape[axis] - 1 - i if axis in axes and i is not None else i for axis, i in enumerate(index)]
     return _on(pushdown, node, index, [source])
 
 
 @_rule("tile")
-def _tile(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _tile(pushdown: Pushdown, node: Op, index: Index) -> Node:
     source = [i if i is None else i % size for i, size in zip(index, node.inputs[0].shape, strict=True)]
     repeats = tuple(n if i is None else 1 for i, n in zip(index, node.operation.params["reps"], strict=True))
     return _on(pushdown, node, index, [source], reps=repeats)
 
 
 @_rule("pad")
-def _pad(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _pad(pushdown: Pushdown, node: Op, index: Index) -> Node:
     _need_whole(index, [axis for axis, pads in enumerate(node.operation.params["padding_config"]) if any(pads)])
     return _on(pushdown, node, index, [index, ()])
 
 
 @_rule("slice")
-def _slice(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _slice(pushdown: Pushdown, node: Op, index: Index) -> Node:
     params, index = node.operation.params, _pinned(pushdown, node, index)
     source, starts, limits = [], [], []
     strides = params["strides"] or (1,) * len(index)
@@ -167,26 +162,29 @@ def _slice(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
 
 
 @_rule("dynamic_slice")
-def _dynamic_slice(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
-    operand, source, starts = node.inputs[0], [], []
+def _dynamic_slice(pushdown: Pushdown, node: Op, index: Index) -> Node:
+    operand, starts = node.inputs[0], []
+    source: list[Any] = []
     for axis, (i, start) in enumerate(zip(_pinned(pushdown, node, index), node.inputs[1:], strict=True)):
         start, greatest = pushdown.whole(start), operand.shape[axis] - node.shape[axis]
         offset = pushdown.known(start)
         if offset is None:
             _need_whole(index, [axis])
             pushdown.lookups.append((start, greatest))
-        offset = offset if offset is None else pushdown.checked(offset, greatest)
-        source.append(None if offset is None or i is None else i + offset if offset.any() else i)
+            source.append(None)
+        else:
+            offset = pushdown.checked(offset, greatest)
+            source.append(i + offset if i is not None and offset.any() else i)
         starts.append(start)
     # A start is clamped, so it drops out on an axis that the operand now has at length 1.
-    shape = cells.narrowed(node.shape, index)
-    if cells.narrowed(operand.shape, tuple(source)) == shape and all(pushdown.known(s) is not None for s in starts):
+    shape = narrowed(node.shape, index)
+    if narrowed(operand.shape, tuple(source)) == shape and all(pushdown.known(s) is not None for s in starts):
         return _moved(pushdown, node, index, operand, source)
     return node.on([pushdown.at(operand, tuple(source)), *starts], shape, slice_sizes=shape)
 
 
 @_rule("concatenate", "stack")
-def _concatenate(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _concatenate(pushdown: Pushdown, node: Op, index: Index) -> Node:
     stacks = node.operation.name == "stack"
     axis = node.operation.params["axis" if stacks else "dimension"]
     position = _pinned(pushdown, node, index)[axis]
@@ -199,16 +197,15 @@ def _concatenate(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
     ends = np.cumsum([1 if stacks else operand.shape[axis] for operand in node.inputs])
     first, last = np.searchsorted(ends, [position.min(), position.max()], side="right")
     if first == last:
-        return _moved(
-            pushdown, node, index, node.inputs[first], source(position - ends[first - 1] if first else position)
-        )
+        within = position - ends[first - 1] if first else position
+        return _moved(pushdown, node, index, node.inputs[first], source(within))
     if position.size in position.shape and (node.reads(Rowed) or ends[-1] > SHORT):
-        raise cells.Uneven(np.searchsorted(ends, position, side="right"))
+        raise Uneven(np.searchsorted(ends, position, side="right"))
     raise Blocked([axis])
 
 
 @_rule("reshape")
-def _reshape(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _reshape(pushdown: Pushdown, node: Op, index: Index) -> Node:
     operand = node.inputs[0]
     if node.operation.params["dimensions"] is not None or not prod(node.shape):
         raise Blocked(range(len(index)))
@@ -234,13 +231,15 @@ def _runs(new: Sequence[int], old: Sequence[int]) -> list[tuple[list[int], list[
     def ends(shape: Sequence[int]) -> dict[int, int]:
         return {axis: prod(shape[: axis + 1]) for axis, size in enumerate(shape) if size > 1}
 
-    sides = ends(new), ends(old)
-    cuts = [1, *sorted(set(sides[0].values()) & set(sides[1].values()))]
-    runs = [[[a for a, end in side.items() if lo < end <= hi] for side in sides] for lo, hi in pairwise(cuts)]
-    return [(after, before) for after, before in runs]
+    def between(shape: Sequence[int], low: int, high: int) -> list[int]:
+        return [axis for axis, end in ends(shape).items() if low < end <= high]
+
+    cuts = [1, *sorted(set(ends(new).values()) & set(ends(old).values()))]
+    return [(between(new, low, high), between(old, low, high)) for low, high in pairwise(cuts)]
 
 
 def _compressed(index: Any) -> Any:
+    """The index with length 1 on the cell axes along which it does not change."""
     for axis in range(index.ndim):
         first = index.take([0], axis)
         index = first if (index == first).all() else index
@@ -248,21 +247,20 @@ def _compressed(index: Any) -> Any:
 
 
 @_rule("dot_general")
-def _dot(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _dot(pushdown: Pushdown, node: Op, index: Index) -> Node:
     contracted, batched = node.operation.params["dimension_numbers"]
     rest = iter(index[len(batched[0]) :])
-    sources = [
-        [
-            index[list(batch).index(a)] if a in batch else None if a in summed else next(rest)
-            for a in range(len(x.shape))
-        ]
-        for x, summed, batch in zip(node.inputs, contracted, batched, strict=True)
-    ]
+    sources = []
+    for operand, summed, batch in zip(node.inputs, contracted, batched, strict=True):
+        # The result has the batch axes, then the remaining axes of each operand in turn.
+        source = dict(zip(batch, index, strict=False))
+        source |= {axis: next(rest) for axis in _without(len(operand.shape), batch, summed)}
+        sources.append([source.get(axis) for axis in range(len(operand.shape))])
     return _on(pushdown, node, index, sources)
 
 
 @_rule("solve")
-def _solve(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _solve(pushdown: Pushdown, node: Op, index: Index) -> Node:
     cores = 2, min(len(node.inputs[1].shape), 2)
     batch = len(index) - cores[1]
     _need_whole(index, range(batch, len(index)))
@@ -274,14 +272,14 @@ def _solve(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
 
 
 @_rule("gather")
-def _gather(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+def _gather(pushdown: Pushdown, node: Op, index: Index) -> Node:
     """An index from the data becomes the operand's own index: that is how long format finds its owners."""
     operand, starts = node.inputs[0], host.without_wrapping(node.inputs[1])
     dims, sizes = node.operation.params["dimension_numbers"], list(node.operation.params["slice_sizes"])
     outer = tuple(i for axis, i in enumerate(index) if axis not in dims.offset_dims)
-    single = prod(cells.narrowed(starts.shape[:-1], outer)) == 1
+    single = prod(narrowed(starts.shape[:-1], outer)) == 1
     source: list[Any] = [None] * len(operand.shape)
-    windows = [a for a in range(len(source)) if a not in (*dims.collapsed_slice_dims, *dims.operand_batching_dims)]
+    windows = _without(len(source), dims.collapsed_slice_dims, dims.operand_batching_dims)
     for axis, result_axis in zip(windows, dims.offset_dims, strict=True):
         source[axis] = index[result_axis]
     for axis, starts_axis in zip(dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True):
@@ -299,83 +297,24 @@ def _gather(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
         pushdown.lookups.append((start, greatest))
         kept[axis] = start
     sizes = [size if i is None else 1 for size, i in zip(sizes, source, strict=True)]
-    if not kept and tuple(sizes) == cells.narrowed(operand.shape, tuple(source)) and single:
+    if not kept and tuple(sizes) == narrowed(operand.shape, tuple(source)) and single:
         return _moved(pushdown, node, index, operand, source)
     if not kept:
         raise Blocked(range(len(index)))
     operands = [pushdown.at(operand, tuple(source)), concatenated(list(kept.values()), len(outer))]
     changes = {"slice_sizes": tuple(sizes), "dimension_numbers": dims._replace(start_index_map=tuple(kept))}
-    return node.on(operands, cells.narrowed(node.shape, index), **changes)
+    return node.on(operands, narrowed(node.shape, index), **changes)
 
 
-def _scatter(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
+@_rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatter-min")
+def _scatter(pushdown: Pushdown, node: Op, index: Index) -> Node:
     dims, updates = node.operation.params["dimension_numbers"], node.inputs[2]
-    axes = [a for a in range(len(index)) if a not in (*dims.inserted_window_dims, *dims.operand_batching_dims)]
-    windows = {a: w for a, w in zip(axes, dims.update_window_dims, strict=True) if updates.shape[w] == node.shape[a]}
-    _need_whole(index, [axis for axis in range(len(index)) if axis not in windows])
-    source = [{w: index[a] for a, w in windows.items()}.get(axis) for axis in range(len(updates.shape))]
+    windows = _without(len(index), dims.inserted_window_dims, dims.operand_batching_dims)
+    source: list[Any] = [None] * len(updates.shape)
+    covered = []
+    for axis, updates_axis in zip(windows, dims.update_window_dims, strict=True):
+        if updates.shape[updates_axis] == node.shape[axis]:
+            covered.append(axis)
+            source[updates_axis] = index[axis]
+    _need_whole(index, _without(len(index), covered))
     return _on(pushdown, node, index, [index, [None] * len(node.inputs[1].shape), source])
-
-
-@_rule("custom_jvp_call")
-def _custom_derivative(pushdown: "cells.Pushdown", node: Op, index: Index) -> Node:
-    """Narrow the function and its derivative rule. Inlining would lose the rule: softplus would be flat at 0."""
-    operation, slot, kinds = node.operation, node.slot, [abstract(operand) for operand in node.inputs]
-    axes, shape = [axis for axis, i in enumerate(index) if i is not None], node.shape
-    floats = [position for position, kind in enumerate(kinds) if kind.dtype.kind == "f"]
-    narrow = _narrow(
-        pushdown, lambda *xs: [jaxpr_as_fun(operation.params["call_jaxpr"])(*xs)[slot]], kinds, shape, axes
-    )
-    if narrow is None or not axes:
-        raise Blocked(axes)
-    primal, reads = narrow
-
-    def tangent(*both: Any) -> Sequence[Any]:
-        def function(*varied: Any) -> Any:
-            given = dict(zip(floats, varied, strict=True))
-            return operation.function(*(given.get(i, x) for i, x in enumerate(both[: len(kinds)])))[slot]
-
-        return jax.jvp(function, [both[i] for i in floats], list(both[len(kinds) :]))
-
-    def derivative(xs: Sequence[Any], dxs: Sequence[Any]) -> Any:
-        rule = _narrow(cells.Pushdown(0, {}), tangent, kinds + [kinds[i] for i in floats], shape, axes)
-        expected = reads + [reads[i] for i in floats]
-        if rule is None or any(a is not None and a != b for a, b in zip(rule[1], expected, strict=True)):
-            raise ModelError("A function with a custom derivative mixes rows. Write it with plain JAX operations.")
-        return tuple(rule[0](*xs, *(dxs[i] for i in floats)))
-
-    function = jax.custom_jvp(lambda *xs: primal(*xs)[0])
-    function.defjvp(derivative)
-    operands = [
-        pushdown.at(operand, tuple(None if a is None else index[a] for a in read or [None] * len(operand.shape)))
-        for operand, read in zip(node.inputs, reads, strict=True)
-    ]
-    params = {"call_jaxpr": operation.params["call_jaxpr"], "axes": (*axes, slot)}
-    return Op(
-        Operation("custom_narrow", lambda *xs: [function(*xs)], params),
-        operands,
-        cells.narrowed(shape, index),
-        node.dtype,
-    )
-
-
-def _narrow(
-    pushdown: "cells.Pushdown", function: Callable[..., Any], kinds: list[Any], shape: Sequence[int], axes: list[int]
-) -> tuple[Callable[..., list[Any]], list[Any]] | None:
-    """The function for one position on `axes` of its results, and the result axis that each operand axis follows."""
-    inner: Any = pushdown.inner(len(shape))
-    index = tuple(host.along(np.arange(n), a, len(shape)) if a in axes else None for a, n in enumerate(shape))
-    arguments = [Rowed(kind.shape, kind.dtype) for kind in kinds]
-    try:
-        results = [inner.at(node, index) for node in flatten(jax.make_jaxpr(function)(*kinds), arguments)]
-    except cells.Uneven:
-        return None
-    positions = {id(i): axis for axis, i in enumerate(index) if i is not None}
-    found = [inner.operands.get(argument, (None, argument)) for argument in arguments]
-    strays = any(i is not None and id(i) not in positions for read, _ in found for i in read or ())
-    if strays or any(node.reads(cells.Column) for node in results):
-        return None
-    constants = Constants()
-    program = Program.of(results, [leaf for _, leaf in found], constants)
-    reads = [None if read is None else [positions.get(id(i)) for i in read] for read, _ in found]
-    return lambda *xs: program((), constants.arrays, xs), reads
