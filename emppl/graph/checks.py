@@ -30,8 +30,9 @@ def check_factor(factor: Factor, pushdown: Pushdown) -> None:
     for column in columns_of([*factor.args.values(), *([factor.gate] if factor.gate else [])]):
         if row := flagged_row(factor, gaps_in(column, rank)):
             raise DataError(
-                f"Site {name!r}, row {row}: a covariate is NaN. Drop or mask the row, or give the covariate a "
-                "distribution of its own with numpyro.sample(..., obs=) and use the value that this returns."
+                f"Site {name!r}, row {row}: a covariate is NaN, or was looked up by an index out of range. Drop or "
+                "mask the row, or give the covariate a distribution of its own with numpyro.sample(..., obs=) and use "
+                "the value that this returns."
             )
     if needed := [gappy.site.name for gappy, flags in pushdown.gaps if flagged_row(factor, flags)]:
         raise NeedsIntegration(needed)

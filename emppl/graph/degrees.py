@@ -1,13 +1,22 @@
-"""Whether an expression is affine in some of its parts."""
+"""Whether an expression is affine, or analytic, in some of its parts. An operation that is not listed is neither."""
 
 from collections.abc import Collection
 from math import inf
 
-from emppl.graph.nodes import Node, Op, walk
+from emppl.graph.nodes import Node, Op, Operation, walk
+from emppl.graph.program import Program
 
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad", "copy"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "tile", "split", "unstack"),
+}
+# Operations that choose entries are analytic in those entries. A choice that moves has passed through an unlisted one.
+_ANALYTIC = _LINEAR | {
+    *("select_n", "gather", "take", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub"),
+    *("mul", "div", "dot_general", "conv_general_dilated", "reduce_prod", "cumprod", "scatter-mul", "fma", "fmuladd"),
+    *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cholesky", "triangular_solve", "solve"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "cumlogsumexp", "logistic", "erf", "erfc", "lgamma", "digamma"),
+    *("sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh", "atanh", "reduce_window_sum", "device_put"),
 }
 
 
@@ -20,13 +29,30 @@ def degree(root: Node, variables: Collection[Node]) -> float:
     return degrees.get(root, 0)
 
 
+def is_analytic(program: Program) -> bool:
+    """Whether no parameter passes through a kink or a jump. The shift inside a softmax is marked as constant."""
+    moving: list[bool] = []
+    kinked: list[bool] = []
+    for step in program.steps:
+        moving.append(step.kind == "free" or any(moving[i] for i in step.operands))
+        if step.operation is None or not moving[-1] or step.operation.name == "stop_gradient":
+            kinked.append(False)
+        else:
+            smooth = step.operation.name in _ANALYTIC or _converts_to_float(step.operation)
+            kinked.append(not smooth or any(kinked[i] for i in step.operands))
+    return not any(kinked[i] for i in program.results)
+
+
+def _converts_to_float(operation: Operation) -> bool:
+    return operation.name == "convert_element_type" and operation.params["new_dtype"].kind == "f"
+
+
 def _of_result(node: Op, degrees: list[float]) -> float:
     name = node.operation.name
     if not any(degrees):
         return 0
     if name in ("mul", "dot_general"):
         return sum(degrees)
-    keeps = name == "convert_element_type" and node.dtype.kind == "f"
-    if name in _LINEAR or keeps or (name == "select_n" and not degrees[0]):
+    if name in _LINEAR or _converts_to_float(node.operation) or (name == "select_n" and not degrees[0]):
         return max(degrees)
     return degrees[0] if name in ("div", "gather", "dynamic_slice", "take") and not any(degrees[1:]) else inf

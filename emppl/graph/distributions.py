@@ -1,4 +1,4 @@
-"""Taking NumPyro distributions apart: wrappers, supports, families and mixtures."""
+"""Taking NumPyro distributions apart: wrappers, families and mixtures."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,30 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
 
-from emppl.families import family_of
+from emppl.families import Family, family_of
 from emppl.families.base import IMPOSSIBLE
-from emppl.graph import kinks
+from emppl.graph import kinks, supports
 from emppl.graph.inputs import numeric
-from emppl.graph.records import Declaration, Density, aligned, mark
+from emppl.graph.records import Declaration, Density, aligned, broadcast, mark
 
-_WRAPPERS = (dist.ExpandedDistribution, dist.MaskedDistribution, dist.Independent)
 _ZERO_INFLATED = (dist.ZeroInflatedProbs, dist.ZeroInflatedLogits, dist.ZeroInflatedPoisson)
-_DOMAINS = {
-    type(constraints.real): "real",
-    type(constraints.simplex): "simplex",
-    type(constraints.lower_cholesky): "cholesky",
-    type(constraints.softplus_lower_cholesky): "cholesky",
-    type(constraints.scaled_unit_lower_cholesky): "cholesky",
-    type(constraints.positive_definite): "covariance",
-}
 
 
 def unwrap(distribution: Any) -> tuple[Any, list[Any]]:
     """The distribution under its wrappers, and their masks, shaped to broadcast against its cells."""
     masks = []
-    while type(distribution) in _WRAPPERS:
+    while type(distribution) in supports.WRAPPERS:
         if type(distribution) is dist.MaskedDistribution:
             masks.append((distribution._mask, distribution.event_dim))
         distribution = distribution.base_dist
@@ -41,33 +31,35 @@ def density_of(base: Any, point: Any, rank: int, name: str, *, observed: bool) -
     """The density of an unwrapped distribution at `point`, over `rank` cell axes."""
     family = family_of(base)
     if family is not None:
-        args = {key: aligned(numeric(getattr(base, key), name), rank + n) for key, n in family.ranks.items()}
-        return Density({key: a if key in family.known else a.astype(float) for key, a in args.items()}, family=family)
-    args = {"log_prob": _log_prob(base, point) if observed else jnp.maximum(base.log_prob(point), IMPOSSIBLE)}
+        return Density(_arguments(base, family, rank, name), family=family)
+    kinked = observed and type(base) in kinks.KINKED
+    log_prob = kinks.log_prob(base, point) if kinked else supports.log_prob(base, point, inside=not observed)
+    args = {"log_prob": aligned(log_prob, rank)}
     if observed and not base.support.is_discrete and (mean := mean_of(base)) is not None:
         args["mean"] = aligned(jnp.asarray(mean, float), rank + base.event_dim)
     if observed and "scale" in base.arg_constraints and not base.event_shape:
         args["scale"] = aligned(numeric(base.scale, name), rank)
-    return Density(args | {"log_prob": aligned(args["log_prob"], rank)}, kinked=observed and type(base) in kinks.KINKED)
+    return Density(args, kinked=kinked)
+
+
+def _arguments(base: Any, family: Family, rank: int, name: str) -> dict[str, Any]:
+    args = {}
+    for key, events in family.ranks.items():
+        array = aligned(numeric(getattr(base, key), name), rank + events)
+        if key == "loc" and events and array.shape[rank:] != base.event_shape:
+            # NumPyro leaves a scalar mean of a multivariate normal at length 1.
+            array = broadcast(array, array.shape[:rank] + base.event_shape)
+        args[key] = array if key in family.known else array.astype(float)
+    return args
 
 
 def mean_of(distribution: Any) -> Any:
     """The mean, if NumPyro knows it."""
     try:
         return distribution.mean
-    except NotImplementedError:
+    except (NotImplementedError, ValueError):
+        # A MixtureGeneral cannot stack the means of components that differ in shape.
         return None
-
-
-def bounds_of(base: Any, rank: int, name: str) -> tuple[Any, Any] | None:
-    """The least and greatest values of a scalar distribution with finite support."""
-    if type(base.support) is type(constraints.boolean):
-        limits = 0, 1
-    elif isinstance(base.support, constraints.integer_interval):
-        limits = base.support.lower_bound, base.support.upper_bound
-    else:
-        return None
-    return aligned(numeric(limits[0], name), rank), aligned(numeric(limits[1], name), rank)
 
 
 def selector_of(base: Any) -> Any:
@@ -103,41 +95,20 @@ def component_densities(base: Any, component: Any, point: Any, name: str) -> tup
 
 def declare(anchor: Any, name: str, number: int, constraint: Any, declared: Any, value: Any) -> Declaration:
     """Describe the parameters that the marked `value` stands for."""
-    domain = domain_of(constraint)
+    domain = supports.domain_of(constraint)
+    declaration = Declaration(
+        declared, name, number, domain, value.shape, dispersion=supports.is_dispersion(constraint)
+    )
     if domain != "other":
-        return Declaration(declared, name, number, domain, value.shape)
+        return declaration
     chart = dist.biject_to(constraint)
     raw = mark(anchor, "raw", number, jax.ShapeDtypeStruct(chart.inverse_shape(value.shape), np.dtype(float)))
     forward = jnp.broadcast_to(chart(raw), value.shape)
     log_jacobian = chart.log_abs_det_jacobian(raw, forward)
     given = mark(anchor, "given", number, jax.ShapeDtypeStruct(value.shape, np.dtype(float)))
-    return Declaration(declared, name, number, domain, raw.shape, forward, chart.inv(given), log_jacobian)
-
-
-def domain_of(constraint: Any) -> str:
-    """The name of the chart that emppl has for a constraint, or "other"."""
-    while isinstance(constraint, constraints.independent):
-        constraint = constraint.base_constraint
-
-    def equals(bound: Any, number: float) -> bool:
-        return not isinstance(bound, jax.core.Tracer) and bool(np.all(np.asarray(bound) == number))
-
-    if isinstance(constraint, constraints.greater_than) and equals(constraint.lower_bound, 0):
-        return "positive"
-    if isinstance(constraint, constraints.interval) and equals(constraint.lower_bound, 0):
-        return "unit" if equals(constraint.upper_bound, 1) else "other"
-    return _DOMAINS.get(type(constraint), "other")
-
-
-def _log_prob(distribution: Any, point: Any) -> Any:
-    """The log-density, `IMPOSSIBLE` outside the support, where NumPyro without validation gives any number."""
-    if type(distribution) in kinks.KINKED:
-        return kinks.log_prob(distribution, point)
-    if isinstance(distribution, dist.Unit) or constraints.is_dependent(distribution.support):
-        return jnp.maximum(distribution.log_prob(point), IMPOSSIBLE)
-    inside = distribution.support(point)
-    safe = jnp.where(aligned(inside, 0, distribution.event_dim), point, distribution.support.feasible_like(point))
-    return jnp.where(inside, jnp.maximum(distribution.log_prob(safe.astype(point.dtype)), IMPOSSIBLE), IMPOSSIBLE)
+    return replace(
+        declaration, raw_shape=raw.shape, forward=forward, inverse=chart.inv(given), log_jacobian=log_jacobian
+    )
 
 
 def _choose(array: Any, component: Any) -> Any:

@@ -1,9 +1,13 @@
 """Values of expressions that involve only data.
 
 Common operations run in NumPy: JAX would compile each alone, and would fill in every broadcast.
+
+JAX answers an index out of range, or a NaN made an integer, with a plausible number. Here such an entry is poisoned, to
+be reported if a site reads it. Where an operation cannot pass the poison on, as in a comparison, JAX's answer stands.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -64,8 +68,8 @@ def elementwise(node: Op, operands: Sequence[Any]) -> Any:
         if name == "integer_pow":
             result = operands[0] ** node.operation.params["y"]
         elif name == "convert_element_type":
-            truncates = operands[0].dtype.kind == "f" and node.dtype.kind == "i"
-            result = np.where(np.isfinite(operands[0]), operands[0], NOT_AN_INTEGER) if truncates else operands[0]
+            (result,) = operands
+            result = np.where(np.isfinite(result), result, NOT_AN_INTEGER) if _truncates(node) else result
         else:
             result = _ELEMENTWISE[name](*operands)
         return np.asarray(result).astype(node.dtype, copy=False)
@@ -79,16 +83,22 @@ def evaluate(root: Node, given: Mapping[Any, Any] | None = None) -> Any:
     for node in walk([root], lambda node: node.value is not None):
         if node.value is not None:
             values[node] = node.value
-        elif isinstance(node, Op):
+        elif isinstance(node, Op) and node.sources:
             values[node] = _compute(node, [values[child] for child in node.inputs])
-            if not node.sources:
-                node.value = values[node]
+        elif isinstance(node, Op):
+            _compute_data(node)
+            values[node] = node.value
     return values[root]
 
 
 def full(node: Node, given: Mapping[Any, Any] | None = None) -> Any:
     """The value of an expression, as a read-only array of its whole shape."""
     return np.broadcast_to(evaluate(node, given), node.shape)
+
+
+def poisoned(node: Node) -> Any:
+    """Which entries of a computed node are poisoned, beyond those that JAX too would leave NaN. None if none are."""
+    return None if node.unpoisoned is None else _is_poison(node.value) & ~_is_poison(node.unpoisoned)
 
 
 def without_wrapping(index: Node) -> Node:
@@ -101,37 +111,90 @@ def without_wrapping(index: Node) -> Node:
         return index if inputs == index.inputs else index.on(inputs)
     if name == "select_n" and not index.sources and np.prod(index.shape) > 1:
         test, plain, wrapped = index.inputs[:3]
-        if name_of(test) in ("lt", None) and name_of(wrapped) == "add" and wrapped.inputs[0] is plain:
+        shifts = name_of(wrapped) == "add" and wrapped.inputs[0] is plain
+        if shifts and (_as_in_jax(test) == (_as_in_jax(plain) < 0)).all():
             return plain
     return index
 
 
 def _compute(node: Op, operands: list[Any]) -> Any:
-    name, params = node.operation.name, node.operation.params
     if all(isinstance(operand, np.ndarray) for operand in operands):
         if runs_elementwise(node):
             result = elementwise(node, operands)
             return result.reshape(result.shape or (1,) * len(node.shape))
         operands = [np.broadcast_to(array, child.shape) for array, child in zip(operands, node.inputs, strict=True)]
-        moved = _move(name, params, node, operands)
+        moved = _move(node, operands)
         if moved is not None:
             return compact(np.asarray(moved))
-    operation = node.operation
-    if name == "gather" and not node.sources:
-        # A bad index then gives a NaN, which is reported if a site reads it.
-        operation = operation.edited(mode=jax.lax.GatherScatterMode.FILL_OR_DROP, fill_value=_poison(node.dtype))
-        operands = [operands[0], full(without_wrapping(node.inputs[1]))]
     with jax.ensure_compile_time_eval():
         # Copies, since JAX pins an array that it has seen to one precision.
-        result = operation.function(*(np.array(x) if isinstance(x, np.ndarray) else x for x in operands))[node.slot]
+        copies = (np.array(x) if isinstance(x, np.ndarray) else x for x in operands)
+        result = node.operation.function(*copies)[node.slot]
     return result if jax.dtypes.issubdtype(result.dtype, jax.dtypes.extended) else np.asarray(result)
 
 
+def _compute_data(node: Op) -> None:
+    """Give a node its value, from those of its inputs."""
+    value = _compute(node, [_as_in_jax(child) for child in node.inputs])
+    flags = _flags(node) if _poison(node.dtype) else None
+    if flags is not None and flags.any():
+        node.unpoisoned = np.where(value == NOT_AN_INTEGER, 0, value) if _truncates(node) else value
+        value = np.where(flags, np.array(_poison(node.dtype), node.dtype), value)
+    node.value = value
+
+
+def _flags(node: Op) -> Any:
+    """The entries of a node that are to be poisoned, or None."""
+    name, values = node.operation.name, [child.value for child in node.inputs]
+    sick = [child.value for child in node.inputs if child.unpoisoned is not None]
+    if _truncates(node):
+        return ~np.isfinite(values[0])
+    if name == "gather" and not _chooses_overrun(node):
+        starts = full(without_wrapping(node.inputs[1]))
+        if sick or _overruns(node, starts):
+            filling = node.on(node.inputs, mode=jax.lax.GatherScatterMode.FILL_OR_DROP, fill_value=_poison(node.dtype))
+            return _is_poison(_compute(filling, [values[0], starts]))
+    if sick and runs_elementwise(node) and name != "select_n":
+        return reduce(np.logical_or, map(_is_poison, sick))
+    return _is_poison(_compute(node, values)) if sick else None
+
+
+def _as_in_jax(node: Node) -> Any:
+    value = evaluate(node)
+    return value if node.unpoisoned is None else node.unpoisoned
+
+
+def _truncates(node: Op) -> bool:
+    return node.operation.name == "convert_element_type" and (node.inputs[0].dtype.kind, node.dtype.kind) == ("f", "i")
+
+
+def _chooses_overrun(gather: Op) -> bool:
+    """Whether the model says what an index out of range is to give, by mode="clip" or a fill_value."""
+    mode, fill = gather.operation.params["mode"], gather.operation.params["fill_value"]
+    if mode != jax.lax.GatherScatterMode.FILL_OR_DROP or fill is None:
+        return bool(mode == jax.lax.GatherScatterMode.CLIP)
+    return not (fill == np.iinfo(gather.dtype).min if gather.dtype.kind == "i" else np.isnan(fill))
+
+
+def _overruns(gather: Op, starts: Any) -> bool:
+    params, shape = gather.operation.params, gather.inputs[0].shape
+    greatest = [shape[axis] - params["slice_sizes"][axis] for axis in params["dimension_numbers"].start_index_map]
+    return bool(((starts < 0) | (starts > greatest)).any())
+
+
 def _poison(dtype: Any) -> Any:
-    return {"f": np.nan, "i": max(NOT_AN_INTEGER, -(2 ** (8 * dtype.itemsize - 1)))}.get(getattr(dtype, "kind", ""), 0)
+    """The value that marks a bad entry, if the type has one."""
+    kind = getattr(dtype, "kind", "")
+    return np.nan if kind == "f" else max(NOT_AN_INTEGER, np.iinfo(dtype).min) if kind == "i" else None
 
 
-def _move(name: str, params: Mapping[str, Any], node: Op, operands: list[Any]) -> Any:
+def _is_poison(array: Any) -> Any:
+    return np.isnan(array) if array.dtype.kind == "f" else array == _poison(array.dtype)
+
+
+def _move(node: Op, operands: list[Any]) -> Any:
+    """The result of an operation that only moves entries about, or None for any other."""
+    name, params = node.operation.name, node.operation.params
     match name:
         case "broadcast_in_dim":
             sizes = dict(zip(params["broadcast_dimensions"], operands[0].shape, strict=True))

@@ -120,19 +120,16 @@ class _Nesting:
                     self._link(variable, end, np.arange(variable.count), sequences.reshape(-1), None)
         self.parents: dict[Variable, tuple[Variable, Any]] = {}
         for variable in self.order:
-            self._adopt(variable)
+            self._choose_parent(variable)
 
     def _link(self, child: Variable, parent: Variable, rows: Any, targets: Any, present: Any) -> None:
+        """Note that these rows of the child lie in these rows of the parent, in the cells that are present."""
         if child is parent:
             self._require(child, parent, (rows == targets).all())
             return
         known = self.maps[child].get(parent)
-        if (
-            known is None
-            and rows.size == child.count
-            and is_identity(rows)
-            and rows.size >= np.broadcast(rows, targets).size
-        ):
+        each_once = rows.size == child.count == np.broadcast(rows, targets).size
+        if known is None and each_once and is_identity(rows):
             self.maps[child][parent] = np.broadcast_to(targets, rows.shape).reshape(-1)
             return
         rows, targets, present = np.broadcast_arrays(rows, targets, True if present is None else present)
@@ -143,20 +140,16 @@ class _Nesting:
         self._require(child, parent, (known[rows] == targets).all())
         self.maps[child][parent] = known
 
-    def _adopt(self, child: Variable) -> None:
+    def _choose_parent(self, child: Variable) -> None:
+        """Its other ancestors become those of its parent."""
         maps = self.maps.pop(child, None)
         if not maps:
             return
         parent = min(maps, key=self.rank.__getitem__)
         rows = maps.pop(parent)
         for other, targets in maps.items():
-            self._link(
-                parent,
-                other,
-                rows,
-                targets,
-                None if min(rows.min(), targets.min()) >= 0 else (rows >= 0) & (targets >= 0),
-            )
+            all_known = min(rows.min(), targets.min()) >= 0
+            self._link(parent, other, rows, targets, None if all_known else (rows >= 0) & (targets >= 0))
         if rows.min() == UNKNOWN:
             rows = self._place_strays(parent, rows, maps)
         self.parents[child] = parent, rows

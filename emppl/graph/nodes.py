@@ -27,6 +27,8 @@ class Node:
     sources: frozenset["Leaf"] = frozenset()
     # The host value once computed, with length 1 on axes along which it is constant.
     value: Any = None
+    # What JAX would compute, if `value` has entries that are poisoned by a bad index or by a NaN made an integer.
+    unpoisoned: Any = None
 
     def reads(self, *kinds: type["Leaf"]) -> bool:
         """Whether any source is of one of these kinds."""
@@ -218,13 +220,17 @@ def _results(equation: Any, inputs: list[Node], marker: Callable[[str, Node], No
     operation = Operation.of(equation.primitive, params)
     if name == "name":
         return [marker(params["name"], inputs[0]) if marker else inputs[0]]
+    if name == "broadcast_in_dim" and sorted(axes := params["broadcast_dimensions"]) != list(axes):
+        # Its rules take the axes to keep their order.
+        order, shape = np.argsort(axes).tolist(), params["shape"]
+        return [apply(lambda x: jax.lax.broadcast_in_dim(x.transpose(order), shape, sorted(axes)), *inputs)]
     if name == "jit":
         if params["name"] != "solve" or "numpy/linalg" not in params["jaxpr"].jaxpr.debug_info.func_src_info:
             return flatten(params["jaxpr"], inputs, marker)
         # Inlined, it would be a custom_linear_solve, which hides that the rows are solved apart.
         operation = Operation("solve", lambda a, b: [linalg.invert(a) @ b], {})
-    elif name == "scan" and any(node.sources for node in inputs) and (axes := _mapped_axes(equation)):
-        mapped = jax.vmap(jaxpr_as_fun(params["jaxpr"]), axes)
+    elif name == "scan" and any(node.sources for node in inputs) and (in_axes := _mapped_axes(equation)):
+        mapped = jax.vmap(jaxpr_as_fun(params["jaxpr"]), in_axes)
         return flatten(jax.make_jaxpr(mapped)(*map(abstract, inputs)), inputs, marker)
     return [Op(operation, inputs, var.aval.shape, var.aval.dtype, slot) for slot, var in enumerate(equation.outvars)]
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emppl.errors import DataError
+from emppl.graph import host
+from emppl.graph.nodes import Node
 from emppl.graph.records import Record
 
 
@@ -36,11 +38,23 @@ def first_row(record: Record, flags: Any) -> str:
 def refuse(record: Record, flags: Any, values: Any, cause: str) -> None:
     """Raise for the first flagged cell, if there is one."""
     if flags.any():
-        value = np.broadcast_to(
-            values, np.broadcast_shapes(values.shape, flags.shape + (1,) * (values.ndim - flags.ndim))
-        )
-        shown = value[np.unravel_index(int(np.argmax(flags)), flags.shape)]
+        values, _ = np.broadcast_arrays(values, flags.reshape(flags.shape + (1,) * (values.ndim - flags.ndim)))
+        shown = values[np.unravel_index(int(np.argmax(flags)), flags.shape)]
         raise DataError(f"Site {record.name!r}, row {first_row(record, flags)}: the value {shown} {cause}")
+
+
+def check_origin(record: Record, value: Node, unmasked: Any, withheld: Any) -> None:
+    """Refuse observations that a bad index has poisoned, which would otherwise pass for missing."""
+    if (flags := host.poisoned(value)) is not None:
+        cells = flags.any(tuple(range(len(record.shape), flags.ndim)))
+        counted = both(unmasked, None if withheld is None else ~withheld)
+        cause = "comes from an index out of range, or from a NaN that was made an integer. Correct or mask the row."
+        refuse(record, both(cells, counted), value.unpoisoned, cause)
+
+
+def extremes(limits: list[Any]) -> tuple[int, int]:
+    """The least and the greatest value that any cell may take."""
+    return int(np.nanmin(limits[0])), int(np.nanmax(limits[1]))
 
 
 def clean(record: Record, data: Any, unmasked: Any, limits: list[Any] | None) -> Observations:
@@ -60,7 +74,7 @@ def clean(record: Record, data: Any, unmasked: Any, limits: list[Any] | None) ->
         cause = "is not a whole number, but the distribution is discrete."
         refuse(record, both(data != np.floor(data), counted), data, cause)
     if limits is not None and (np.nanmin(limits[0]) != 0 or not _within(data, limits)):
-        lowest, highest = int(np.nanmin(limits[0])), int(np.nanmax(limits[1]))
+        lowest, highest = extremes(limits)
         cause = (
             f"is out of range: the codes run from {lowest} to {highest}. Recode the data: subtract 1 from codes that "
             "start at 1, turn -1/+1 labels into 0/1 with (y + 1) // 2, and use NaN for a missing value."

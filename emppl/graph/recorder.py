@@ -12,9 +12,9 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from emppl.errors import DataError, ModelError
-from emppl.graph import distributions, scans
+from emppl.graph import distributions, scans, supports
 from emppl.graph.inputs import numeric
-from emppl.graph.records import Declaration, Record, aligned, mark
+from emppl.graph.records import Declaration, Record, aligned, broadcast, mark
 
 
 @dataclass
@@ -128,7 +128,7 @@ class Recorder(Messenger):  # type: ignore[misc]
             densities=(),
             masks=tuple(aligned(mask, rank) for mask in masks),
             scale=scale,
-            bounds=distributions.bounds_of(base, rank, name),
+            bounds=supports.bounds_of(base, rank, name),
             name=name,
             number=next(self.ledger.numbers),
             shape=shape,
@@ -136,7 +136,7 @@ class Recorder(Messenger):  # type: ignore[misc]
             event_shape=base.event_shape,
             plates=tuple((frame.name, batch_rank + frame.dim) for frame in reversed(msg["cond_indep_stack"])),
             discrete=base.support.is_discrete,
-            domain=distributions.domain_of(base.support),
+            domain=supports.domain_of(base.support),
             observed=msg["is_observed"] or (value is not None and base.support.is_discrete),
             auxiliary=isinstance(base, dist.Unit),
         )
@@ -162,9 +162,7 @@ class Recorder(Messenger):  # type: ignore[misc]
         stored = aligned(value, rank + base.event_dim)
         if record.masks and not record.auxiliary:
             # `obs_mask` may make a gap of one cell among several that share a value.
-            stored = (np if isinstance(stored, np.ndarray) else jnp).broadcast_to(
-                stored, record.shape + record.event_shape
-            )
+            stored = broadcast(stored, record.shape + record.event_shape)
         if record.auxiliary:
             density = distributions.density_of(base, value, rank, record.name, observed=False)
             self.records[record.name] = replace(record, densities=(density,))
@@ -174,7 +172,7 @@ class Recorder(Messenger):  # type: ignore[misc]
         if selector is None:
             densities = [distributions.density_of(base, point, rank, record.name, observed=True)]
         else:
-            name, bounds = f"{record.name}_component", distributions.bounds_of(selector, rank, record.name)
+            name, bounds = f"{record.name}_component", supports.bounds_of(selector, rank, record.name)
             latent = replace(record, name=name, number=next(self.ledger.numbers), event_shape=(), bounds=bounds)
             component = self._unobserved(replace(latent, discrete=True, observed=False), selector)
             densities, extra = distributions.component_densities(base, component, point, record.name)
@@ -211,12 +209,10 @@ def _whole_shape(msg: dict[str, Any], value: Any) -> tuple[int, ...]:
         raise DataError(f"Site {name!r} has no rows. Pass at least one.")
     padded = (1,) * (len(declared) - value.ndim) + value.shape
     own = (1,) * (value.ndim - len(declared)) + declared
-    stretched = [a != b for a, b in zip(padded, own, strict=True)]
+    pairs = list(zip(padded, own, strict=True))
     # Data that is broadcast while it broadcasts the distribution is a column against a row: N x N cells.
-    crossed = any(a == 1 < b for a, b in zip(padded, own, strict=True)) and np.prod(own) < np.prod(
-        np.maximum(padded, own)
-    )
-    if crossed or any(s and 1 not in (a, b) for s, a, b in zip(stretched, padded, own, strict=True)):
+    crossed = any(a == 1 < b for a, b in pairs) and any(b == 1 < a for a, b in pairs)
+    if crossed or any(a != b and 1 not in (a, b) for a, b in pairs):
         raise DataError(
             f"Site {name!r}: the data has shape {value.shape}, but its distribution and plates have shape {declared}. "
             "Reshape the data, or set the plates' dim= or the distribution's to_event to match."
@@ -225,9 +221,9 @@ def _whole_shape(msg: dict[str, Any], value: Any) -> tuple[int, ...]:
 
 
 def _check_weights(name: str, scale: Any, shape: tuple[int, ...]) -> None:
-    if scale is not None and (
-        scale.ndim > len(shape) or any(a not in (1, b) for a, b in zip(scale.shape, shape, strict=True))
-    ):
+    if scale is None:
+        return
+    if scale.ndim > len(shape) or any(a not in (1, b) for a, b in zip(scale.shape, shape, strict=True)):
         raise ModelError(
             f"Site {name!r} has shape {shape} but is scaled by an array of shape {scale.shape}. "
             "Put handlers.scale around the data's plate only, with one weight for each of its rows."

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from emppl.families import Family
@@ -30,7 +31,7 @@ class Density:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Declaration:
-    """One array of parameters. Where the `domain` is "other", the last three fields give NumPyro's own chart."""
+    """One array of parameters. Where the `domain` is "other", `forward` and the next two give NumPyro's own chart."""
 
     declared: Any
     name: str = _static("")
@@ -40,6 +41,8 @@ class Declaration:
     forward: Any = None
     inverse: Any = None
     log_jacobian: Any = None
+    # Whether it is a covariance or a correlation matrix, or the Cholesky factor of one.
+    dispersion: bool = _static(False)
 
 
 @jax.tree_util.register_dataclass
@@ -92,3 +95,8 @@ def aligned(array: Any, rank: int, trailing: int = 0) -> Any:
     shape = (*jnp.shape(array), *(1,) * trailing)
     shape = (1,) * (rank - len(shape)) + shape
     return array if shape == jnp.shape(array) else array.reshape(shape)
+
+
+def broadcast(array: Any, shape: Shape) -> Any:
+    """An array in a larger shape. Data stays on the host."""
+    return (np if isinstance(array, np.ndarray) else jnp).broadcast_to(array, shape)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
+from math import prod
 from typing import Any
 
 import jax
@@ -20,6 +22,8 @@ from emppl.graph.records import Declaration, Density, Record, label
 from emppl.graph.sites import Block, Continuous, Gappy, Latent, Model, Parameter, Point, Site
 from emppl.graph.tracing import Trace
 
+# A lower bound that depends on latents is evaluated at up to this many of their joint states.
+MOST_BOUNDS = 1024
 _CONSTRAINTS = {"positive": constraints.positive, "unit": constraints.unit_interval, "simplex": constraints.simplex}
 
 
@@ -43,15 +47,9 @@ class _Resolver:
         self._extras: dict[Site, tuple[Any, list[Node]]] = {}
         self.resolve = Rewriter(self._meaning)
         self.sites = [Site(record, _role(record, treatment)) for record in traced.records]
-        self.declarations = sorted(
-            traced.declarations
-            + [
-                replace(r.declaration, name=r.name)
-                for r in traced.records
-                if r.declaration and r.name not in treatment.latents
-            ],
-            key=lambda declaration: declaration.number,
-        )
+        maximized = [r for r in traced.records if r.name not in treatment.latents]
+        sampled = [replace(r.declaration, name=r.name) for r in maximized if r.declaration]
+        self.declarations = sorted(traced.declarations + sampled, key=lambda declaration: declaration.number)
 
     def model(self) -> Model:
         blocks = [self._declare(position, d) for position, d in enumerate(self.declarations)]
@@ -84,7 +82,7 @@ class _Resolver:
         return reshaped(node, marker.shape)
 
     def _declare(self, position: int, d: Declaration) -> Callable[[], Block]:
-        """Give the parameter its meaning now; its bounds and its prior's mean may read sites that come later."""
+        """Give the parameter its meaning now, and its block later: its bounds and prior mean may read later sites."""
         free = Free(position, d.raw_shape)
         given = Leaf(d.forward.shape, free.dtype) if d.forward else None
         self.meanings[label("raw", d.number)] = lambda: free
@@ -147,20 +145,19 @@ class _Resolver:
             site.value = value
             return None
         data = host.full(value)
-        if record.withheld is not None:
-            withheld = self._known(record.withheld, site, "obs_mask")
+        withheld = None if record.withheld is None else self._known(record.withheld, site, "obs_mask")
+        observations.check_origin(record, value, site.unmasked, withheld)
+        if withheld is not None:
             data = np.where(withheld.reshape(withheld.shape + (1,) * len(record.event_shape)), np.nan, data)
-        bounds = jax.tree.map(self.resolve, record.bounds)
-        limits = None if bounds is None or bounds[0].sources or bounds[1].sources else [*map(host.evaluate, bounds)]
-        site.limits = limits and (int(np.nanmin(limits[0])), int(np.nanmax(limits[1])))  # type: ignore[assignment]
+        limits = self._limits(record)
+        site.limits = None if limits is None else observations.extremes(limits)
         clean = observations.clean(record, data, site.unmasked, limits)
         site.data, site.filled, site.present = data, clean.filled, clean.present
         site.value = Point(Data(clean.filled, clean.filled.shape))
+        enumerable = limits is not None and data.shape == record.shape
         if clean.gaps is None:
             self.meanings[returned] = lambda: value
-        elif site.name in self.treatment.gaps or (
-            returned in self._read_markers and limits and data.shape == record.shape
-        ):
+        elif site.name in self.treatment.gaps or (enumerable and returned in self._read_markers):
             site.value = site.latent = self._latent(site) if record.discrete else self._with_gaps(site)
             site.present = site.unmasked
             return None
@@ -181,13 +178,18 @@ class _Resolver:
                 f"Site {site.name!r} has unknown vector-valued counts, which emppl cannot enumerate. "
                 "Write them as separate scalar sites, or observe them."
             )
-        bounds = jax.tree.map(self.resolve, record.bounds)
-        if bounds is None or bounds[0].sources or bounds[1].sources:
-            latent = Latent(site, 0, self.treatment.truncation(site.name, self._largest_count))
-            latent.truncated = True
-            return latent
-        lower, upper = map(host.evaluate, bounds)
-        return Latent(site, int(np.nanmin(lower)), int(np.nanmax(upper) - np.nanmin(lower)) + 1)
+        if (limits := self._limits(record)) is not None:
+            lowest, highest = observations.extremes(limits)
+            return Latent(site, lowest, highest - lowest + 1)
+        lowest = 0 if record.bounds is None else _least_value(site, self.resolve(record.bounds[0]))
+        latent = Latent(site, lowest, self.treatment.truncation(site.name, self._largest_count - min(lowest, 0)))
+        latent.truncated = True
+        return latent
+
+    def _limits(self, record: Record) -> list[Any] | None:
+        """Each cell's least and greatest value, if the data settles both."""
+        bounds = [self.resolve(bound) for bound in record.bounds or ()]
+        return None if not bounds or any(bound.sources for bound in bounds) else [*map(host.evaluate, bounds)]
 
     @cached_property
     def _largest_count(self) -> int:
@@ -196,32 +198,24 @@ class _Resolver:
 
     def _with_gaps(self, site: Site) -> Continuous:
         record = site.record
-        if (
-            record.scan is not None
-            or record.domain not in ("real", "positive", "unit")
-            or site.data.shape != _whole(record)
-        ):
-            cause = (
-                "sits in a scan, where it would make a continuous chain"
-                if record.scan is not None
-                else "has a support that emppl cannot integrate over"
-            )
-            raise ModelError(
-                f"Other sites read missing values of {site.name!r}, which {cause}. "
-                "Drop those rows, or mask the sites that read them."
-            )
-        return Continuous(site, _whole(record), self.treatment.refinement)
+        if record.scan is not None:
+            cause = "sits in a scan, where it would make a continuous chain"
+        elif record.domain not in ("real", "positive", "unit") or site.data.shape != _whole(record):
+            cause = "has a support that emppl cannot integrate over"
+        else:
+            return Continuous(site, _whole(record), self.treatment.refinement)
+        raise ModelError(
+            f"Other sites read missing values of {site.name!r}, which {cause}. "
+            "Drop those rows, or mask the sites that read them."
+        )
 
     def _integrate(self, site: Site) -> list[Node]:
         """Give a continuous latent its value. Returns what its density gains by the change of variable."""
         record, d = site.record, site.record.declaration
         assert d is not None
         if record.scan is not None or d.domain in ("cholesky", "covariance"):
-            cause = (
-                "sits in a scan, and a continuous chain has too many dimensions"
-                if record.scan is not None
-                else "is a matrix"
-            )
+            chain = "sits in a scan, and a continuous chain has too many dimensions"
+            cause = "is a matrix" if record.scan is None else chain
             raise ModelError(
                 f"Site {site.name!r} is a continuous latent that cannot be integrated out (integrate=): it {cause}. "
                 f"Use a discrete state on a grid of values, or treat it as a parameter with maximize=[{site.name!r}]."
@@ -256,13 +250,30 @@ class _Resolver:
 
 
 def _role(record: Record, treatment: Treatment) -> str:
-    return (
-        "observed" if record.observed else "latent" if record.discrete or record.name in treatment.latents else "prior"
-    )
+    if record.observed:
+        return "observed"
+    return "latent" if record.discrete or record.name in treatment.latents else "prior"
 
 
 def _whole(record: Record) -> Shape:
     return record.shape + record.event_shape
+
+
+def _least_value(site: Site, bound: Node) -> int:
+    """The least that a site's lower bound can be, over the states of the latents that it reads."""
+    latents = [source for source in bound.sources if type(source) is Latent]
+    if len(latents) < len(bound.sources) or prod(latent.size for latent in latents) > MOST_BOUNDS:
+        raise ModelError(
+            f"Site {site.name!r} has a lower bound that emppl cannot enumerate. "
+            "Let the site start at 0, and add the bound to its value."
+        )
+    least = []
+    for states in product(*(latent.lowest + np.arange(latent.size) for latent in latents)):
+        given = {
+            latent: np.full((1,) * len(latent.shape), state) for latent, state in zip(latents, states, strict=True)
+        }
+        least.append(np.nanmin(host.evaluate(bound, given)))
+    return int(min(least))
 
 
 def _spread_sum(site: Site) -> None:

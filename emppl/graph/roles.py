@@ -38,7 +38,10 @@ def _why_latent(record: Record, trace: Trace) -> str | None:
     observed = [other for other in trace.records if other.observed and not other.auxiliary]
     own = {label("value", record.number)}
     readers = [other for other in observed if _reads(other, own)]
-    indices = [index for other in trace.records for index in _indices(other, own)]
+    # Densities look up entries too: those of their own value, and the diagonal of a matrix.
+    one_matrix = record.declaration is not None and record.declaration.dispersion and not record.shape
+    lookers = [] if one_matrix else [other for other in trace.records if other is not record]
+    indices = [index for other in lookers for index in _indices(other, own)]
     latents = {label("value", other.number) for other in discrete}
     if record.scan is not None:
         return "it sits in a scan"
@@ -109,6 +112,12 @@ def _has_estimated_spread(record: Record, trace: Trace) -> bool:
     spreads = [density.args[name] for density in record.densities for name in _SPREADS if name in density.args]
     if _reads(spreads, pooling):
         return True
+    # Standard deviations times a correlation matrix make a covariance, and neither is a non-centred effect.
+    matrices = {label("value", d.number) for d in declarations if d.dispersion}
+    if own in matrices:
+        return False
+    if record.domain == "positive":
+        pooling -= matrices
     scales = {label("value", d.number) for d in declarations if d.domain != "real"}
     for node in walk(jax.tree.leaves([other.densities for other in trace.records if other is not record])):
         if name_of(node) in ("mul", "dot_general"):

@@ -41,10 +41,13 @@ def unroll(recorder: Any, msg: dict[str, Any]) -> Any:
 
     def step(carry: list[Any], row: Any) -> list[Any]:
         inner = recorder.within(row[0])
+        # NumPyro hands out conditioned values in the order in which the steps run.
+        turn = length - 1 - row[0] if reverse else row[0]
         with ExitStack() as stack:
             stack.enter_context(inner)
             for kind, values in reversed(msg["kwargs"]["substitute_stack"]):
-                stack.enter_context(getattr(handlers, kind)(**{f"{kind}_fn": partial(_step_value, values, row[0])}))
+                value_of = partial(_step_value, values, turn, length)
+                stack.enter_context(getattr(handlers, kind)(**{f"{kind}_fn": value_of}))
             following, y = body(structure.unflatten(carry), row[1])
         rest, seen["tree"] = jax.tree.flatten((y, list(inner.records.values()), inner.deterministic))
         seen["records"] = inner.records
@@ -80,13 +83,19 @@ def enclosed(msg: dict[str, Any]) -> Record:
     return replace(record, name=msg["name"], masks=(*record.masks, *masks), scale=scale, plates=plates)
 
 
-def _step_value(values: Any, time: Any, site: dict[str, Any]) -> Any:
+def _step_value(values: Any, turn: Any, length: int, site: dict[str, Any]) -> Any:
+    """What `condition` or `substitute` around the scan gives one step. Steps beyond the values are missing."""
     if site["type"] != "sample":
         return None
     value = values(site) if callable(values) else values.get(site["name"])
-    if value is None or jnp.ndim(value) <= len(site["fn"].shape()):
+    if value is None or jnp.ndim(value) <= len(site["kwargs"]["sample_shape"] + site["fn"].shape()):
         return value
-    return jnp.asarray(numeric(value, site["name"]))[time]
+    value = jnp.asarray(numeric(value, site["name"]))
+    if len(value) > length:
+        raise DataError(f"Site {site['name']!r} is given {len(value)} values, but its scan has only {length} steps.")
+    if len(value) < length:
+        value = jnp.concatenate([value, jnp.full((length - len(value), *value.shape[1:]), np.nan)])
+    return value[turn]
 
 
 def _memory(traced: Any, size: int, records: dict[str, Record]) -> tuple[list[int], int]:
@@ -98,10 +107,9 @@ def _memory(traced: Any, size: int, records: dict[str, Record]) -> tuple[list[in
         return nodes.Marker(name, operand) if name in latents else operand
 
     carry = nodes.flatten(traced, arguments, marker)[:size]
-    feeds = np.array([[source in node.sources for source in arguments[:size]] for node in carry], bool).reshape(
-        size, size
-    )
-    reach = feeds
+    # Row i says which leaves of the old carry go into leaf i of the new one.
+    feeds = np.array([[source in node.sources for source in arguments[:size]] for node in carry], bool)
+    reach = feeds = feeds.reshape(size, size)
     for _ in range(size):
         reach = reach | reach @ feeds
     cyclic = reach.diagonal() | reach[reach.diagonal()].any(0)

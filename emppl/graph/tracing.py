@@ -91,8 +91,20 @@ def _trace(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eage
 
     results = nodes.flatten(traced, [nodes.Data(np.zeros((), int))], marker)
     records, declarations, deterministic = jax.tree.unflatten(structure, results)
+    _check_no_escapes(records)
     structures = {name: jax.tree.structure(value) for name, value in ledger.parameters.items()}
     return Trace(records, declarations, deterministic, structures, arguments)
+
+
+def _check_no_escapes(records: list[Record]) -> None:
+    """A value that escaped from a JAX transformation has lost its link to the model."""
+    for record in records:
+        sources = (source for node in jax.tree.leaves(record) for source in node.sources)
+        if not all(isinstance(source, nodes.Marker) for source in sources):
+            raise ModelError(
+                f"Site {record.name!r} is inside a JAX transformation, such as jax.vmap or jax.lax.scan. "
+                "Use numpyro.plate, or the scan in numpyro.contrib.control_flow."
+            )
 
 
 def _explained(error: Exception, latest: str | None) -> Exception:

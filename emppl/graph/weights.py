@@ -8,6 +8,7 @@ import numpy as np
 from emppl.errors import ModelError
 from emppl.graph.factors import Factor
 from emppl.graph.levels import Level
+from emppl.graph.observations import both
 from emppl.graph.sites import Site
 
 
@@ -76,24 +77,25 @@ def count_observations(roots: Sequence[Level], chains: Collection[int]) -> float
         for level in root.descend():
             for factor, owner in level.factors.items():
                 if factor.site.role == "observed":
-                    counts = _observed(factor.site)
-                    if counts is None:
-                        seen[level.root_units(owner)] = True
-                    else:
-                        owner, counts = np.broadcast_arrays(
-                            owner, np.broadcast_to(counts, factor.site.record.shape)[factor.box]
-                        )
-                        seen[level.root_units(owner[counts])] = True
+                    seen[level.root_units(_observed_units(factor, owner))] = True
         total += seen.sum() if root.weight is None else root.weight[seen].sum()
     return float(total + _count_steps(stepped, chains))
 
 
+def _observed_units(factor: Factor, owner: Any) -> Any:
+    cells = _observed(factor.site)
+    if cells is None:
+        return owner
+    owner, cells = np.broadcast_arrays(owner, np.broadcast_to(cells, factor.site.record.shape)[factor.box])
+    return owner[cells]
+
+
 def _observed(site: Site) -> Any:
+    """The cells that hold an observation, or None for all. Gaps that are summed over are present, but hold none."""
     if site.latent is None or site.data is None:
         return site.present
-    return ~np.isnan(site.data).all(tuple(range(len(site.record.shape), site.data.ndim))) & (
-        True if site.unmasked is None else site.unmasked
-    )
+    events = tuple(range(len(site.record.shape), site.data.ndim))
+    return both(~np.isnan(site.data).all(events), site.unmasked)
 
 
 def _count_steps(factors: Sequence[Factor], chains: Collection[int]) -> float:

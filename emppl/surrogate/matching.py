@@ -2,18 +2,20 @@
 
 A closed form needs each cell of a canonical argument to follow one cell of a parameter. A few evaluations at chosen
 points find that cell, and one at a fresh random point confirms it. That is a proof for analytic functions, so
-arguments computed with `max`, `abs`, comparisons and the like are ruled out beforehand.
+arguments computed with `max`, `abs`, comparisons and the like are ruled out beforehand. A sharp sigmoid can be flat to
+rounding at all of those points, so distant ones must agree as well.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from emppl.errors import ModelError
 from emppl.families import Form, Update
-from emppl.graph.program import Program
+from emppl.graph.degrees import is_analytic
 from emppl.surrogate.charts import CHARTS
 from emppl.surrogate.closed_form import MATRIX_LINKS, Evidence, Rule, closed_updates
 from emppl.surrogate.regression import Regression
@@ -21,11 +23,9 @@ from emppl.surrogate.space import Space
 from emppl.surrogate.terms import Term
 
 NUDGE = 0.25
-_PIECEWISE = {
-    *("abs", "argmax", "argmin", "ceil", "clamp", "cond", "cummax", "cummin", "eq", "floor", "ge", "gt", "le", "lt"),
-    *("max", "min", "ne", "reduce_max", "reduce_min", "rem", "round", "scan", "sign", "sort", "top_k", "while"),
-    *("custom_jvp_call", "custom_narrow", "custom_vjp_call"),
-}
+# A form is confirmed at raw values of these sizes too. Beyond log-odds of 12, 1 - p has too few digits.
+REACHES = {Form.LOCATION: (12, 1e6, 1e12), Form.RATE: (12, 40), Form.ODDS: (12,)}
+TOLERANCE = 1e-10
 
 # For raw arrays: each term's arguments, and the canonical argument and signature of each of its updates.
 Probe = Callable[[Sequence[Any]], list[tuple[dict[str, Any], list[tuple[Any, Any]]]]]
@@ -76,6 +76,7 @@ class _Matcher:
                     point[self.ends[position] : self.ends[position + 1]] /= shape[-1]
         self.points = [first, second, first + NUDGE, first + NUDGE * np.arange(self.size) / max(self.size, 1)]
         self.results = [probe(self._raws(point)) for point in self.points]
+        self._distant: dict[float, list[tuple[Any, Any]]] = {}
         self.values = [space.coordinates.values(self._raws(point), space.cells) for point in self.points[:2]]
 
     def updates(self) -> Updates:
@@ -122,49 +123,69 @@ class _Matcher:
     def _match(self, number: int, argument: str) -> _Match | None:
         term = self.terms[number]
         expression = dict(term.arguments).get(argument)
-        if expression is None or _is_piecewise(expression.program):
+        if expression is None or not is_analytic(expression.program):
             return None
         for position, update in enumerate(closed_updates(term)):
             if update.argument == argument and update.evidence:
-                samples = [result[number][1][position][0] for result in self.results]
                 with np.errstate(all="ignore"):
-                    found = self._follow(update, samples, dict(term.reads)[argument])
-                if found is not None:
-                    return _Match(
-                        number, position, update.form, signature=self.results[0][number][1][position][1], **found
-                    )
+                    match = self._follow(number, position, update)
+                if match is not None:
+                    return match._replace(signature=self.results[0][number][1][position][1])
         return None
 
-    def _follow(self, update: Update, samples: list[Any], blocks: frozenset[int]) -> dict[str, Any] | None:
+    def _follow(self, number: int, position: int, update: Update) -> _Match | None:
+        """Which raw cells the canonical argument of a term's update follows."""
+
+        def canonical(result: Any) -> Any:
+            return result[number][1][position][0]
+
+        samples, blocks = [*map(canonical, self.results)], dict(self.terms[number].reads)[update.argument]
+        match = partial(_Match, number, position, update.form)
         if update.form is Form.COUNTS:
             cells = self._look_up(samples, self._probabilities(blocks), 0)
-            return None if cells is None else {"cells": cells}
+            return None if cells is None else match(cells)
         if update.form is Form.COVARIANCE:
             for link in MATRIX_LINKS:
                 if (cells := self._look_up(samples, self._matrices(blocks, link), 2)) is not None:
-                    return {"cells": cells, "link": link}
+                    return match(cells, link=link)
             return None
-        first, second, shifted, ramped = samples
-        moved = _differs(first, second)
+        line = self._line(update.form, canonical)
+        return None if line is None else match(*line)
+
+    def _line(self, form: Form, canonical: Callable[[Any], Any]) -> tuple[Any, Any] | None:
+        """For each cell of an argument, the raw cell in which it is affine, and the slope."""
+        first, second, shifted, ramped = map(canonical, self.results)
+        moved = first != second
         slopes = np.where(moved, (shifted - first) / NUDGE, 0.0)
-        cells = np.where(
-            moved, np.nan_to_num(np.rint((ramped - first) / (shifted - first) * self.size), posinf=0, neginf=0), -1
-        )
-        cells = cells.clip(-1, self.size - 1).astype(int)
-        change = slopes * (self.points[1] - self.points[0])[cells]
-        if (
-            moved & ((cells < 0) | ~(np.abs(second - first - change) <= 1e-10 * (np.abs(slopes) + np.abs(first))))
-        ).any():
+        # The ramp nudges each raw cell in proportion to its position.
+        positions = np.nan_to_num(np.rint((ramped - first) / (shifted - first) * self.size), posinf=0, neginf=0)
+        cells = np.where(moved, positions, -1).clip(-1, self.size - 1).astype(int)
+
+        def fits(point: Any, sample: Any, reach: float) -> Any:
+            error = sample - first - slopes * (point - self.points[0])[cells]
+            return np.abs(error) <= TOLERANCE * (np.abs(slopes) + np.abs(first)) * reach
+
+        if (moved & ((cells < 0) | ~fits(self.points[1], second, 1))).any():
             return None
-        slopes = np.where(
-            np.abs(slopes * 2 - np.rint(slopes * 2)) < 1e-9 * np.abs(slopes), np.rint(slopes * 2) / 2, slopes
-        )
-        if (
-            update.form is Form.ODDS
-            and (moved & ((np.abs(slopes) != 1) | (np.abs(first - slopes * self.points[0][cells]) > 1e-10))).any()
-        ):
+        for reach in REACHES[form]:
+            for point, result in self._at_distance(reach):
+                sample = canonical(result)
+                if (np.isfinite(sample + first) & ~fits(point, sample, reach)).any():
+                    return None
+        halves = np.rint(slopes * 2) / 2
+        slopes = np.where(np.abs(slopes - halves) < 5 * TOLERANCE * np.abs(slopes), halves, slopes)
+        offset = first - slopes * self.points[0][cells]
+        if form is Form.ODDS and (moved & ((np.abs(slopes) != 1) | (np.abs(offset) > TOLERANCE))).any():
             return None
-        return {"cells": cells, "slopes": slopes}
+        return cells, slopes
+
+    def _at_distance(self, reach: float) -> list[tuple[Any, Any]]:
+        """Two opposite points whose cells are about this large, with what the probe finds there."""
+        if reach not in self._distant:
+            # Cells that lie close together keep a + z * (b - a) free of cancellation.
+            far = reach + self.points[1]
+            self._distant[reach] = [(point, self.probe(self._raws(point))) for point in (far, -far)]
+        return self._distant[reach]
 
     def _probabilities(self, blocks: frozenset[int]) -> Iterator[tuple[Any, Any, Any]]:
         """The raw cells of simplexes and of unanchored logits, with their probabilities at two points."""
@@ -199,9 +220,9 @@ class _Matcher:
         order = np.argsort(known[0][corner])
         keys = known[0][corner][order]
         nearest = order[np.searchsorted((keys[1:] + keys[:-1]) / 2, samples[0][corner])]
-        moved = _differs(*samples[:2]).any(axes)
+        moved = (samples[0] != samples[1]).any(axes)
         for sample, table in zip(samples, known, strict=False):
-            if (moved & ~(np.abs(sample - table[nearest]).max(axes) <= 1e-10 * np.abs(sample).max(axes))).any():
+            if (moved & ~(np.abs(sample - table[nearest]).max(axes) <= TOLERANCE * np.abs(sample).max(axes))).any():
                 return None
         return np.where(moved, cells[nearest], -1)
 
@@ -216,12 +237,11 @@ class _Matcher:
         slopes, scale, opposed = [match.slopes for match in matches], None, False
         if form is Form.LOCATION:
             signatures = [0.0 if match.signature is None else match.signature for match in matches]
-            if _common(cells, signatures, size) is None or not all(
-                _is_whole(m, c, size) for m, c in zip(matches, cells, strict=True)
-            ):
+            whole = all(_is_whole(match, own, size) for match, own in zip(matches, cells, strict=True))
+            if not whole or not _agree(cells, signatures, size):
                 return None
         elif form is Form.RATE:
-            if _common(cells, [np.abs(slope) for slope in slopes], size) is None:
+            if not _agree(cells, [np.abs(slope) for slope in slopes], size):
                 return None
             scale = np.ones(size + 1)
             for own, slope in zip(cells, slopes, strict=True):
@@ -241,19 +261,23 @@ class _Matcher:
             term = self.terms[number]
             expression = term.mean if isinstance(term, Regression) and name == "loc" else dict(term.arguments).get(name)
             linear = any(update.argument == name and update.form is Form.LOCATION for update in closed_updates(term))
-            return linear and expression is not None and not _is_piecewise(expression.program)
+            return linear and expression is not None and is_analytic(expression.program)
 
         linear = [block for block in blocks if all(is_mean(n, name) for n, name, reads in uses if block in reads)]
         if not linear:
             return []
-        step = self.rng.uniform(-1, 1, self.size) * np.repeat(
-            [p in linear for p in range(len(self.shapes))], np.diff(self.ends)
-        )
-        results = [self.results[0], *(self.probe(self._raws(self.points[0] + t * step)) for t in (1, 2))]
-        for number, name, reads in uses:
-            if reads.intersection(linear):
-                a, b, c = (result[number][0][name] for result in results)
-                if not np.allclose(a + c, 2 * b, rtol=0, atol=1e-10 * np.abs([a, b, c]).max()):
+        moving = np.repeat([position in linear for position in range(len(self.shapes))], np.diff(self.ends))
+        step = self.rng.uniform(-1, 1, self.size) * moving
+        lengths = [2, *(side * reach for reach in REACHES[Form.LOCATION] for side in (1, -1))]
+        means = [(number, name) for number, name, reads in uses if reads.intersection(linear)]
+        start, unit = self.results[0], self.probe(self._raws(self.points[0] + step))
+        for length in lengths:
+            result = self.probe(self._raws(self.points[0] + length * step))
+            for number, name in means:
+                a, b, c = (own[number][0][name] for own in (start, unit, result))
+                straight = np.abs(c - a - length * (b - a)) <= TOLERANCE * np.abs([a, b]).max() * abs(length)
+                # Far out, a mean that is the logarithm of a positive parameter overflows.
+                if not (straight | ((length != 2) & ~np.isfinite(c))).all():
                     return []
         return linear
 
@@ -262,31 +286,15 @@ def _stage(match: _Match) -> bool:
     return match.form is Form.LOCATION
 
 
-def _differs(first: Any, second: Any) -> Any:
-    return ~(first == second)
-
-
-def _is_piecewise(program: Program) -> bool:
-    """Whether a parameter passes through a kink. The shift inside a softmax cancels, and is marked as constant."""
-    moving: list[bool] = []
-    kinked: list[bool] = []
-    for step in program.steps:
-        name = step.operation.name if step.operation else ""
-        moving.append(step.kind == "free" or any(moving[i] for i in step.operands))
-        kinked.append(
-            name != "stop_gradient" and ((moving[-1] and name in _PIECEWISE) or any(kinked[i] for i in step.operands))
-        )
-    return any(kinked[i] for i in program.results)
-
-
-def _common(cells: list[Any], values: list[Any], size: int) -> Any:
-    """The value that all the uses of each cell share, or None if they disagree."""
+def _agree(cells: list[Any], values: list[Any], size: int) -> bool:
+    """Whether all the uses of each cell have the same value."""
     shared = np.zeros(size + 1)
     pairs = [np.broadcast_arrays(own, value) for own, value in zip(cells, values, strict=True)]
     for own, value in pairs:
         shared[own] = value
-    agree = all(((own == size) | (np.abs(shared[own] - value) <= 1e-10 * np.abs(value))).all() for own, value in pairs)
-    return shared if agree else None
+    return all(
+        ((own == size) | (np.abs(shared[own] - value) <= TOLERANCE * np.abs(value))).all() for own, value in pairs
+    )
 
 
 def _is_whole(match: _Match, cells: Any, size: int) -> bool:
