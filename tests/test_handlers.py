@@ -183,6 +183,17 @@ def test_zero_inflation_step(generic):
     assert_same_params(em_steps(model, y, init=start).params, expected, rtol=1e-5 if generic else 1e-8)
 
 
+def test_rounded_total_and_names_like_those_of_obs_mask_keep_their_meaning():
+    def model(x):
+        mu, p = real("mu"), probability("p")
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("x_observed", dist.Normal(mu, 1.0), obs=x)
+            z = numpyro.sample("x_unobserved", dist.Bernoulli(p).mask(True))
+        numpyro.factor("rounded", (0.6 * z).sum().astype(int).astype(float))
+
+    assert_exact(evaluate(model, X[:3]), model, X[:3])
+
+
 def test_factor_that_adds_up_the_rows_does_not_couple_them():
     def summed(x):
         w, mu, sd = simplex("w", 2), real("mu", 2), positive("sd", 2)

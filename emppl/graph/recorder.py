@@ -102,7 +102,9 @@ class Recorder(Messenger):  # type: ignore[misc]
         stem = msg["name"].removesuffix("_unobserved")
         base, masks = distributions.unwrap(msg["fn"])
         observed = self.records.get(f"{stem}_observed")
-        if stem == msg["name"] or msg["value"] is not None or observed is None or not masks:
+        if stem == msg["name"] or msg["value"] is not None or observed is None or not (masks and observed.masks):
+            return False
+        if observed.discrete != base.support.is_discrete:
             return False
         for name, renamed in ((f"{stem}_observed", stem), (f"{stem}_observed_component", f"{stem}_component")):
             if record := self.records.pop(name, None):

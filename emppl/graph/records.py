@@ -75,6 +75,8 @@ class Record:
     # The innermost scan that holds the site, and the axis of its steps.
     scan: int | None = _static(None)
     time_axis: int = _static(0)
+    # Whether the outermost scan runs backwards, so that `handlers.condition` takes its last step first.
+    reverse: bool = _static(False)
 
 
 def mark(anchor: Any, role: str, number: int, value: Any) -> Any:

@@ -281,7 +281,7 @@ def _spread_sum(site: Site) -> None:
     (density,) = site.densities
     floored = total = density.args["log_prob"]
     while name_of(total) in ("max", "convert_element_type", "broadcast_in_dim") and total.inputs[0].sources:
-        if name_of(total) == "max" and total is not floored:
+        if (name_of(total) == "max" and total is not floored) or total.dtype.kind != "f":
             return
         total = total.inputs[0]
     if name_of(total) == "reduce_sum" and total.reads(Latent):

@@ -62,7 +62,7 @@ def unroll(recorder: Any, msg: dict[str, Any]) -> Any:
     results = _run(traced, first, jax.tree.leaves(steps), _memory(traced, len(first), seen["records"]), reverse)
     last = structure.unflatten([leaf[0 if reverse else -1] for leaf in results[: len(first)]])
     ys, records, deterministic = seen["tree"].unflatten(results[len(first) :])
-    trace = {record.name: _message(record, number, length) for record in records}
+    trace = {record.name: _message(replace(record, reverse=reverse), number, length) for record in records}
     trace |= {name: _deterministic(name, value) for name, value in deterministic.items()}
     return (length, None, last), (PytreeTrace(trace), ys)
 
