@@ -1,5 +1,6 @@
 """Batches as a model's arguments: reading them, cutting rows out of them, and joining them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,8 @@ from emppl.surrogate.compiling import to_device
 
 T = TypeVar("T")
 _ARRAYS = (np.ndarray, jax.Array, pd.DataFrame, pd.Series)
+# In place of the axis of rows, for an argument that is their number.
+COUNT = -1
 # One thread for all passes: the C allocator keeps the freed memory of each thread apart, so new ones would add up.
 _READER = ThreadPoolExecutor(1, thread_name_prefix="emppl-reader")
 
@@ -33,23 +36,27 @@ class Source:
     def __iter__(self) -> Iterator[tuple[int, Arguments]]:
         """Each batch that holds any data, with its number."""
         batches: Any = self._batches
-        for number, batch in enumerate(
-            batches if isinstance(batches, Iterable) or not callable(batches) else batches()
-        ):
-            if isinstance(batch, Mapping):
-                args, kwargs = (), dict(batch)
-            elif isinstance(batch, tuple) or hasattr(batch, "__array__"):
-                args, kwargs = tuple(batch) if isinstance(batch, tuple) else (batch,), {}
-            else:
-                raise TypeError(
-                    f"Batch {number} is a {type(batch).__name__}. Each must be a tuple or a dict of the model's "
-                    "arguments, or one array."
-                )
-            leaves, structure = flatten((args, kwargs))
+        if callable(batches) and not isinstance(batches, Iterable):
+            batches = batches()
+        for number, batch in enumerate(batches):
+            leaves, structure = flatten(_as_arguments(number, batch))
             shapes = [leaf.shape for leaf in leaves if is_array(leaf)]
             if not shapes or any(map(all, shapes)):
                 args, kwargs = structure.unflatten(leaves)
                 yield number, (args, {**self._shared, **kwargs})
+
+
+def _as_arguments(number: int, batch: Any) -> Arguments:
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    if isinstance(batch, tuple):
+        return tuple(batch), {}
+    if hasattr(batch, "__array__"):
+        return (batch,), {}
+    raise TypeError(
+        f"Batch {number} is a {type(batch).__name__}. Each must be a tuple or a dict of the model's arguments, "
+        "or one array."
+    )
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
@@ -65,6 +72,11 @@ def read_ahead(items: Iterator[T]) -> Iterator[T]:
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, _ARRAYS) and leaf.ndim > 0
+
+
+def count_numbers(arguments: Arguments) -> int:
+    """How many entries the arrays hold."""
+    return sum(leaf.size for leaf in flatten(arguments)[0] if is_array(leaf))
 
 
 def flatten(arguments: Arguments) -> tuple[list[Any], Any]:
@@ -91,23 +103,23 @@ class Reading(NamedTuple):
 
 
 def row_axis(leaf: Any, length: int, reading: Reading) -> int | None:
-    """The axis of a leaf that holds `length` rows; -1 for a count of them."""
+    """The axis of a leaf that holds `length` rows, or `COUNT`."""
     if is_array(leaf):
         axes = [axis for axis, size in enumerate(leaf.shape) if size == length]
-        return axes[-reading.last] if axes else None
-    return -1 if reading.counts and isinstance(leaf, int | np.integer) and leaf == length else None
+        return axes[-1 if reading.last else 0] if axes else None
+    return COUNT if reading.counts and isinstance(leaf, int | np.integer) and leaf == length else None
 
 
 def taken(leaf: Any, axis: int | None, rows: Any) -> Any:
     """A copy of some rows of a leaf."""
-    if axis is None or axis < 0:
+    if axis in (None, COUNT):
         return leaf if axis is None else len(rows)
     return to_device(np.asarray(leaf).take(rows, axis)) if isinstance(leaf, jax.Array) else leaf.take(rows, axis)
 
 
 def joined(leaves: Sequence[Any], axis: int | None) -> Any:
     """The rows of several leaves as one."""
-    if axis is None or axis < 0:
+    if axis in (None, COUNT):
         return leaves[0] if axis is None else sum(leaves)
     if isinstance(leaves[0], pd.DataFrame | pd.Series):
         return pd.concat(leaves, axis=1) if axis else pd.concat(leaves, ignore_index=True)
@@ -143,10 +155,10 @@ def _own_rows(array: Any) -> Any:
         return np.asarray(array)
     axes = [axis for axis, size in enumerate(array.sharding.shard_shape(array.shape)) if size < array.shape[axis]]
     shards = {shard.index[axes[0]].start: shard.data for shard in array.addressable_shards}
-    holders = {
-        (index[axes[0]].start, d.process_index) for d, index in array.sharding.devices_indices_map(array.shape).items()
-    }
-    if len(axes) > 1 or len(holders) > len(dict(holders)):
+    holders = defaultdict(set)
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        holders[index[axes[0]].start].add(device.process_index)
+    if len(axes) > 1 or any(len(processes) > 1 for processes in holders.values()):
         raise DataError(
             f"An argument of shape {array.shape} is sharded so that processes share rows. "
             "Shard it along the axis of its rows alone, over all the processes."

@@ -69,8 +69,11 @@ def check_not_repeated(first: Graph, second: Graph) -> None:
     data = {site.name: site.data for site in first.model.sites}
     sites = [site for site in second.model.sites if site.data is not None]
     same = {site for site in sites if np.array_equal(site.data, data.get(site.name), equal_nan=True)}  # type: ignore[arg-type]
+    if len(same) == len(sites):
+        # The same batch twice is the user's to choose.
+        return
     longest = max((root.size for root in second.roots), default=0)
-    for root in second.roots if len(same) < len(sites) else ():
+    for root in second.roots:
         own = {factor.site for level in root.descend() for factor in level.factors if factor.site in sites}
         if own and own <= same and root.size < longest:
             raise ModelError(

@@ -65,8 +65,7 @@ class Account:
     _pools: dict[bytes, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.term.code is not None:
-            self._set_frame([array[:0] for array in self.frame])
+        self._forget_pools()
 
     @property
     def frame(self) -> list[Any]:
@@ -90,8 +89,7 @@ class Account:
         """Start afresh from the frames of all processes, so that each lays its statistics out alike."""
         if isinstance(self.term, Regression):
             self.constants[self.term.covariate_means] = np.mean([frame[0] for frame in frames], axis=0)
-        self._pools.clear()
-        self.__post_init__()
+        self._forget_pools()
         for frame in frames:
             self.admit(frame)
 
@@ -115,8 +113,13 @@ class Account:
     def added(self, total: Summary | None, summary: Summary) -> Summary:
         return summary if total is None else combined(self.term, [(1.0, total), (1.0, summary)])
 
+    def _forget_pools(self) -> None:
+        self._pools.clear()
+        if self.term.code is not None:
+            self._set_frame([array[:0] for array in self.frame])
+
     def _set_frame(self, frame: list[Any]) -> None:
-        for position, array in zip(_outline(self.term)[1], frame, strict=True):
+        for position, array in zip(_outline(self.term).pooled, frame, strict=True):
             self.constants[position] = array
         self.term = replace(self.term, pools=(len(frame[0]),))
 
@@ -126,9 +129,8 @@ class Ledger(dict[str, Account]):
 
     def admit(self, part: Part, batch: int | None) -> None:
         """Open or widen an account for each of a part's terms."""
-        for (key, frame), term, constants, builder in zip(
-            entries_of(part), part.plan.terms, part.constants, part.builders, strict=True
-        ):
+        for term, constants, builder in zip(part.plan.terms, part.constants, part.builders, strict=True):
+            key, frame = entry_of(term, constants)
             if key not in self:
                 if sum(account.term.site == term.site for account in self.values()) >= MOST_ACCOUNTS_OF_A_SITE:
                     raise ModelError(
@@ -140,16 +142,27 @@ class Ledger(dict[str, Account]):
             self[key].admit(frame)
 
 
+class _Outline(NamedTuple):
+    """The structure of a term's expectation, the constants that it reads for each pool, and its other constants."""
+
+    structure: str
+    pooled: list[int]
+    others: list[int]
+
+
 @lru_cache(maxsize=256)
-def _outline(term: Term) -> tuple[str, list[int], list[int]]:
-    """The structure of a term's expectation; the constants that it reads for each pool; and its other constants."""
+def _outline(term: Term) -> _Outline:
     expressions: list[Expression] = [expression for _, expression in term.arguments]
-    expressions += [term.mean] if isinstance(term, Regression) else term.hoisted if isinstance(term, RowWise) else []
+    if isinstance(term, Regression):
+        expressions.append(term.mean)
+    elif isinstance(term, RowWise):
+        expressions += term.hoisted
     pooled = {source.position for own in expressions for source in own.sources if source.kind == "constant"}
     others = {step.key for own in expressions for step in own.program.steps if step.kind == "constant"}
     shape = term.sizes, term.pools if term.code is None else None, getattr(term, "curved", None)
     structure = _described((type(term).__name__, term.site, term.family, shape, [*dict(term.arguments)], expressions))
-    return re.sub(r"0x[0-9a-f]+", "", structure), sorted(pooled), sorted(others)  # type: ignore[arg-type]
+    # Addresses of objects differ between processes.
+    return _Outline(re.sub(r"0x[0-9a-f]+", "", structure), sorted(pooled), sorted(others))  # type: ignore[arg-type]
 
 
 def _described(value: Any) -> str:

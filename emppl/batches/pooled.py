@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -75,7 +75,7 @@ class PooledSurrogate(ModelSurrogate):
             self.space = Space(read(first[1]).model, fixed)
         self._survey = survey = Survey(source, Reader(read, self.space, fixed), rng.spawn(hosts.count)[hosts.index])
         survey.share(hosts)
-        self.graph = _Outline(survey.first.model, survey.first.loose, float(survey.sizes[0]))  # type: ignore[assignment]
+        self.graph = _Outline(survey.first.model, survey.first.loose, survey.sizes.n_obs)  # type: ignore[assignment]
         accounts = survey.ledger.values()
         self._assemble([own.term for own in accounts], [own.constants for own in accounts])
 
@@ -93,11 +93,11 @@ class PooledSurrogate(ModelSurrogate):
 
     @property
     def n_rows(self) -> int:
-        return self.cost[0]
+        return self._survey.sizes.units
 
     @property
     def cost(self) -> tuple[int, int]:
-        return int(self._survey.sizes[1]), int(self._survey.sizes[2])
+        return self._survey.sizes.units, self._survey.sizes.table_entries
 
     @cached_property
     def sample(self) -> ModelSurrogate:
@@ -119,21 +119,18 @@ class PooledSurrogate(ModelSurrogate):
         self.n_passes += 1
         with self.hosts.together():
             messages = self.hosts.gather((anchor, *self._own_pass(anchor, trial)))
-        if not all(np.array_equal(message[0], anchor, equal_nan=True) for message in messages):
+        anchors, log_likelihoods, by_process = zip(*messages, strict=True)
+        if not all(np.array_equal(other, anchor, equal_nan=True) for other in anchors):
             raise FitError(
                 "The processes are out of step. Run the same calls with the same options and seed in all of them, "
                 "on the same kind of hardware."
             )
         summaries = []
         for key, account in self._survey.ledger.items():
-            total = None
-            for own in (message[2][key] for message in messages if key in message[2]):
-                total = account.added(total, Summary(*own))
-            assert total is not None
-            summaries.append(total)
+            summaries.append(reduce(account.added, (Summary(*own[key]) for own in by_process if key in own)))
         summaries += [Summary(own, ()) for own in self._loose_totals]
         totals = Totals([own.totals for own in summaries], [own.reference for own in summaries])
-        return Pass(sum(message[1] for message in messages), totals, [])
+        return Pass(sum(log_likelihoods), totals, [])
 
     def _own_pass(self, anchor: Vector, trial: Vector) -> tuple[float, dict[str, Summary]]:
         ledger, log_likelihood = self._survey.ledger, 0.0

@@ -4,11 +4,12 @@ import gc
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
 
-from emppl.batches.arguments import flatten, is_array
+from emppl.batches.arguments import count_numbers
 from emppl.errors import DataError, ModelError
 from emppl.graph import Graph
 from emppl.graph.inputs import Arguments
@@ -40,7 +41,7 @@ class Reader:
         if self._uncollected > COLLECT_AFTER_BYTES:
             gc.collect()
             self._uncollected = 0
-        self._uncollected += BYTES_OF_A_GRAPH + sum(8 * leaf.size for leaf in flatten(arguments)[0] if is_array(leaf))
+        self._uncollected += BYTES_OF_A_GRAPH + 8 * count_numbers(arguments)
         graph = self.read(arguments)
         expected, found = (shapes_of(model.blocks) for model in (self.space.model, graph.model))
         for name in dict(set(expected) ^ set(found)):
@@ -59,9 +60,9 @@ class Reader:
 
     def runners(self, graph: Graph, ungrouped: Collection[str] | None = None) -> list[Runner]:
         # Merging duplicates costs more than the one pass that it would shorten.
-        options: Any = {"merge": False, "ungrouped": self.ungrouped if ungrouped is None else ungrouped}
+        build = partial(build_parts, merge=False, ungrouped=self.ungrouped if ungrouped is None else ungrouped)
         with jax.enable_x64(True):
-            parts = [self._roomy(part) for root in graph.roots for part in build_parts(root, **options)]
+            parts = [self._roomy(part) for root in graph.roots for part in build(root)]
         return [Runner(part, self.space.coordinates, self._cells, to_device(part.constants)) for part in parts]
 
     def _roomy(self, part: Part) -> Part:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from emppl.batches import wire
-from emppl.batches.arguments import Reading, cut, flatten, is_array, joined, row_axis, taken
+from emppl.batches.arguments import Reading, count_numbers, cut, flatten, is_array, joined, row_axis, taken
 from emppl.batches.units import row_axes, rows_between
 from emppl.graph import Graph
 from emppl.graph.inputs import Arguments
@@ -26,6 +26,11 @@ class _Piece:
     structure: Any
     axes: list[int | None]
     tickets: Any
+
+    @property
+    def has_rows(self) -> bool:
+        """If not, it is kept or dropped as a whole, on its one ticket."""
+        return any(axis is not None for axis in self.axes)
 
     def below(self, threshold: float) -> "_Piece":
         rows = np.flatnonzero(self.tickets <= threshold)
@@ -54,8 +59,8 @@ class Sample:
         """Offer a batch."""
         axes, (leaves, structure) = row_axes(graph), flatten(arguments)
         units = max((root.size for root in graph.roots), default=1)
-        numbers = sum(leaf.size for leaf in leaves if is_array(leaf))
-        self.size = min(self.size, max(MOST_NUMBERS * units // max(numbers, 1), FEWEST_ROWS))
+        affordable = MOST_NUMBERS * units // max(count_numbers(arguments), 1)
+        self.size = min(self.size, max(affordable, FEWEST_ROWS))
         if axes and all(len(axis.units) == axis.root.size == units for axis in axes):
             places = [row_axis(leaf, units, Reading()) for leaf in leaves]
             kind = repr([str(structure), *(_kind(leaf, axis) for leaf, axis in zip(leaves, places, strict=True))])
@@ -79,13 +84,13 @@ class Sample:
         self.size, self._pieces, self._threshold = min(size for size, _ in messages), {}, 1.0
         for kind, leaves, axes, tickets in (piece for _, pieces in messages for piece in pieces):
             piece = _Piece(kind, *flatten(wire.restored(leaves, template)), axes, tickets)
-            if any(axis is not None for axis in axes):
+            if piece.has_rows:
                 self._lower_threshold(tickets)
                 piece = piece.below(self._threshold)
             self._keep(piece)
 
     def _lower_threshold(self, coming: Any) -> None:
-        cuttable = [piece for piece in self._pieces.values() if any(axis is not None for axis in piece.axes)]
+        cuttable = [piece for piece in self._pieces.values() if piece.has_rows]
         tickets = np.concatenate([coming[coming <= self._threshold], *(piece.tickets for piece in cuttable)])
         if len(tickets) > self.size:
             self._threshold = np.partition(tickets, self.size - 1)[self.size - 1]

@@ -1,7 +1,7 @@
 """The first reading of the batches: it checks them, counts them, opens their accounts and draws a sample."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,13 +26,21 @@ CHECKED_BATCHES = 2
 KEPT_BYTES = 2**25
 
 
+class Sizes(NamedTuple):
+    """How much data there is."""
+
+    n_obs: float = 0.0
+    units: int = 0
+    table_entries: int = 0
+
+
 class Survey:
     """What one reading finds. After `share`, it describes the batches of all processes.
 
     Attributes:
         kept: The runners of all this process's batches, if they are small enough to keep.
         own_n_obs: The observations in this process's batches.
-        sizes: The observations, units and table entries in all.
+        sizes: Those of all the batches.
     """
 
     def __init__(self, source: Source, reader: Reader, rng: np.random.Generator) -> None:
@@ -43,7 +51,7 @@ class Survey:
     def _read(self) -> bool:
         """Whether it got through. If not, it has ruled out a layout that would grow with the data."""
         size = max(SAMPLE_ROWS, FOR_EACH_PARAMETER * self.reader.space.size)
-        self.ledger, self.sample, self.sizes = Ledger(), Sample(size, self._rng), np.zeros(3)
+        self.ledger, self.sample, self.sizes = Ledger(), Sample(size, self._rng), Sizes()
         self.kept: list[Runner] | None = []
         used = 0
         for count, (number, arguments, graph) in enumerate(read_ahead(self._graphs())):
@@ -58,18 +66,17 @@ class Survey:
                 runners = self.reader.runners(graph)
                 for runner in runners:
                     self.ledger.admit(runner.part, number)
-                    self.sizes[1:] += runner.part.rows.size * np.array([1, cost_of(runner.part.plan).total])
             if overfull := {account.term.site for account in self.ledger.values() if account.is_overfull}:
                 self.reader.ungrouped |= overfull
                 return False
-            self.sizes[0] += graph.n_obs
+            self.sizes = _total([self.sizes, _sizes(graph, runners)])
             self.sample.add(arguments, graph)
             used += BYTES_OF_A_GRAPH + sum(map(_bytes, runners))
             self.kept = self.kept + runners if self.kept is not None and used <= KEPT_BYTES else None
         if count >= CHECKED_BATCHES:
             with in_batch(number):
                 independence.check_rows(self.reader, arguments, graph)
-        self.own_n_obs = float(self.sizes[0])
+        self.own_n_obs = self.sizes.n_obs
         return True
 
     def _graphs(self) -> Iterator[tuple[int, Arguments, Graph]]:
@@ -91,9 +98,12 @@ class Survey:
             raise ModelError(f"The processes' models have different parameters: {', '.join(map(str, models))}.")
         for other in loose:
             independence.check_loose(loose[0], other)
-        self.sizes = np.sum(sizes, axis=0)
+        self.sizes = _total(sizes)
         self.sample.pool(list(samples), self.template)
-        # Compiled terms cannot be sent, so a process builds those that it lacks from a few rows that give rise to them.
+        self._share_accounts(hosts, all_frames)
+
+    def _share_accounts(self, hosts: Hosts, all_frames: Sequence[dict[str, Any]]) -> None:
+        """Compiled terms cannot be sent, so a process builds those that it lacks from rows that give rise to them."""
         holders = {key: [i for i, own in enumerate(all_frames) if key in own] for own in all_frames for key in own}
         owed = [key for key, own in holders.items() if len(own) < hosts.count and own[0] == hosts.index]
         for ungrouped, examples in hosts.gather((sorted(self.reader.ungrouped), self._examples(owed))):
@@ -120,10 +130,22 @@ class Survey:
         for start in (0.0, 0.5) if axes else ():
             half = cut(arguments, rows_between(axes, start, start + 0.5))
             graph = self.reader.attempt(half)
-            keys = graph and [entry.key for runner in self.reader.runners(graph) for entry in entries_of(runner.part)]
-            if graph and key in (keys or ()) and max(root.size for root in graph.roots) < axes[0].root.size:
+            if graph is None or max((root.size for root in graph.roots), default=0) >= axes[0].root.size:
+                continue
+            if any(entry.key == key for runner in self.reader.runners(graph) for entry in entries_of(runner.part)):
                 return self._shrunk(half, key)
         return arguments
+
+
+def _sizes(graph: Graph, runners: list[Runner]) -> Sizes:
+    parts = [runner.part for runner in runners]
+    entries = sum(part.rows.size * cost_of(part.plan).total for part in parts)
+    return Sizes(graph.n_obs, sum(part.rows.size for part in parts), entries)
+
+
+def _total(sizes: Iterable[Sizes]) -> Sizes:
+    n_obs, units, entries = map(sum, zip(*sizes, strict=True))
+    return Sizes(float(n_obs), int(units), int(entries))
 
 
 def _bytes(runner: Runner) -> int:

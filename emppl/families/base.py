@@ -21,6 +21,8 @@ IMPOSSIBLE = -(2.0**300)
 POSSIBLE = IMPOSSIBLE * 2.0**-50
 # Closed forms keep probabilities and rates this far from 0, which EM could never leave.
 FLOOR = 1e-30
+# Past this shape or concentration the terms of a log-density cancel to noise.
+LARGEST_SHAPE = 1e10
 EPS = float(np.finfo(np.float64).eps)
 
 

@@ -48,11 +48,9 @@ class Choice(Family):
         return (Update(self.spelling, Form.COUNTS, self.probabilities, lambda args, stats: (stats.sums,)),)
 
     def fault(self, args: Arguments) -> str | None:
-        if self.spelling == "probs" and _unnormalized(args["probs"]).any():
-            return (
-                "its probabilities do not sum to 1. Give the parameter constraint=constraints.simplex, or use logits="
-            )
-        return None
+        if self.spelling == "logits" or not _unnormalized(args["probs"]).any():
+            return None
+        return "its probabilities do not sum to 1. Give the parameter constraint=constraints.simplex, or use logits="
 
 
 @register(dist.CategoricalProbs, dist.CategoricalLogits, dist.OrderedLogistic)

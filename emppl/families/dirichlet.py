@@ -7,8 +7,19 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln, logit
 
-from emppl.families.base import Arguments, Array, Family, Form, Statistics, Update, positive, register, safe_log, vector
-from emppl.families.gamma import LARGEST_SHAPE
+from emppl.families.base import (
+    LARGEST_SHAPE,
+    Arguments,
+    Array,
+    Family,
+    Form,
+    Statistics,
+    Update,
+    positive,
+    register,
+    safe_log,
+    vector,
+)
 
 
 @register(dist.Dirichlet)
@@ -41,7 +52,10 @@ class Dirichlet(Family):
         return stats.count[..., None] * (self.concentration(args) - 1)
 
     def updates(self) -> tuple[Update, ...]:
-        return (Update("value", Form.COUNTS, lambda args: args["value"], lambda *both: (self.pseudo_counts(*both),)),)
+        def counts(args: Arguments, stats: Statistics) -> tuple[Array]:
+            return (self.pseudo_counts(args, stats),)
+
+        return (Update("value", Form.COUNTS, lambda args: args["value"], counts),)
 
     def mean(self, args: Arguments) -> Array:
         return args["concentration"] / args["concentration"].sum(-1)

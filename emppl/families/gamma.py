@@ -9,6 +9,7 @@ from jax.scipy.special import gammaln
 
 from emppl.families.base import (
     FLOOR,
+    LARGEST_SHAPE,
     Arguments,
     Array,
     Family,
@@ -21,9 +22,6 @@ from emppl.families.base import (
     safe_log,
     vector,
 )
-
-# Past this shape the terms of the log-density cancel to noise.
-LARGEST_SHAPE = 1e10
 
 
 @register(dist.Exponential)
@@ -50,14 +48,12 @@ class Exponential(Family):
         def waiting(args: Arguments, stats: Statistics) -> tuple[Array, Array]:
             return stats.count, jnp.maximum(stats.sums[..., 0], stats.count * (stats.resolution + FLOOR))
 
+        def as_prior(args: Arguments, stats: Statistics) -> tuple[Array, Array]:
+            return 0.0, stats.count * args["rate"]
+
         return (
             Update("rate", Form.RATE, lambda args: jnp.log(args["rate"]), waiting),
-            Update(
-                "value",
-                Form.RATE,
-                lambda args: jnp.log(args["value"]),
-                lambda args, stats: (0.0, stats.count * args["rate"]),
-            ),
+            Update("value", Form.RATE, lambda args: jnp.log(args["value"]), as_prior),
         )
 
     def mean(self, args: Arguments) -> Array:

@@ -80,7 +80,7 @@ class MultivariateNormal(Family):
         return (
             Update("loc", Form.LOCATION, lambda args: args["loc"], self._location, self._signature),
             Update("scale_tril", Form.RATE, self._log_precisions, self._precisions),
-            Update("scale_tril", Form.COVARIANCE, lambda args: self._covariance(args), self._scatter),
+            Update("scale_tril", Form.COVARIANCE, self._covariance, self._scatter),
             Update("value", Form.LOCATION, lambda args: args["value"], None),
         )
 

@@ -7,8 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import i0e
 
-from emppl.families.base import Arguments, Array, Family, positive, register, vector
-from emppl.families.gamma import LARGEST_SHAPE
+from emppl.families.base import LARGEST_SHAPE, Arguments, Array, Family, positive, register, vector
 
 
 @register(dist.VonMises)
