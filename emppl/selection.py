@@ -213,5 +213,7 @@ def _simulated(fit: Fit, count: int, rng: np.random.Generator) -> list[dict[str,
     for site in sites:
         if (gaps := np.isnan(site.data)).any():
             values[site.name] = np.where(gaps, np.nan, values[site.name])
+    # `condition` hands a reversed scan its values last step first.
+    values |= {site.name: values[site.name][:, ::-1] for site in sites if site.record.reverse}
     names = {site.name: site.name + "_observed" * (site.record.withheld is not None) for site in sites}
     return [{names[name]: own[number] for name, own in values.items()} for number in range(count)]

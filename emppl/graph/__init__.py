@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 
-from emppl.graph import cells as cells  # The rules of the pushdown and its driver import each other, in this order.
 from emppl.graph import roles
-from emppl.graph.factors import Factor, read_factors
+from emppl.graph.factoring import read_factors
+from emppl.graph.factors import Factor
+from emppl.graph.grids import shared_grids
 from emppl.graph.inputs import Arguments
-from emppl.graph.integration import NeedsIntegration, Treatment, shared_grids
+from emppl.graph.integration import NeedsIntegration, Treatment
 from emppl.graph.levels import Level, arrange
 from emppl.graph.resolving import resolve
 from emppl.graph.sites import Model
-from emppl.graph.tracing import Trace, trace
+from emppl.graph.tracing import Trace, check_sizes, trace
 from emppl.graph.weights import count_observations, weigh
 
 __all__ = ["Graph", "read_graph"]
@@ -46,6 +47,7 @@ def read_graph(
     """
     with jax.enable_x64(True):
         traced = trace(model, arguments)
+        check_sizes(traced)
         treatment = Treatment(roles.continuous_latents(traced, integrate, maximize), refinement)
         read, factors, chains = _factorize(traced, treatment, priors)
         if grids := shared_grids(factors, refinement):

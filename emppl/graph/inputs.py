@@ -82,13 +82,25 @@ def _convert(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _widen(value: Any) -> Any:
-    """Floats as float64, and arrays as new objects, since JAX pins an array that it has seen to one precision."""
+    """Numbers in 64 bits, and arrays as new objects, since JAX pins an array that it has seen to one precision."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value) and value.dtype.kind in "biuf":
+        # jnp.array, np.stack and the like drop the mask, and would keep what lies under it.
+        return np.ma.MaskedArray(value.astype(float).filled(np.nan), value.mask)
     if isinstance(value, pd.DataFrame):
-        return value.astype({name: float for name, kind in value.dtypes.items() if kind in (np.float32, np.float16)})
-    if isinstance(value, pd.Series | np.ndarray | jax.Array) and value.dtype in (np.float32, np.float16):
-        wide = np.asarray(value, float) if isinstance(value, jax.Array) else value.astype(float)
-        return jax.device_put(wide) if isinstance(value, jax.Array) else wide
+        return value.astype({name: wide for name, kind in value.dtypes.items() if (wide := _wider(kind))})
+    if isinstance(value, pd.Series | np.ndarray | jax.Array) and (wide := _wider(value.dtype)):
+        is_key = value.dtype == np.uint32 and value.shape == (2,)
+        if not is_key:
+            return jax.device_put(np.asarray(value, wide)) if isinstance(value, jax.Array) else value.astype(wide)
     return value.view() if isinstance(value, np.ndarray) else value
+
+
+def _wider(dtype: Any) -> str | None:
+    """The type to compute in, if it is another: small integers wrap around, and their logarithms have few digits."""
+    wide = {"f": "float64", "i": "int64", "u": "int64"}.get(getattr(dtype, "kind", ""))
+    if wide and not isinstance(dtype, np.dtype):
+        return None if isinstance(dtype, pd.SparseDtype) else wide.capitalize()
+    return None if wide is None or dtype == wide else wide
 
 
 def _copy(value: Any) -> Any:
@@ -102,7 +114,9 @@ def _plain(value: Any) -> Any:
     """Containers of numbers as NumPy arrays; other things as they are."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else _widen(value.data)
-    if isinstance(value, pd.Series | pd.DataFrame):
+    if isinstance(value, pd.api.extensions.ExtensionArray | pd.Index):
+        value = pd.Series(value)
+    if hasattr(value, "to_numpy"):
         array = value.to_numpy()
     elif isinstance(value, np.ndarray) or (type(value) is list and len({np.shape(item) for item in value}) == 1):
         array = np.asarray(value)

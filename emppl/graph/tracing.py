@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import jax
@@ -18,6 +19,9 @@ from emppl.graph.records import Declaration, Record
 
 # NumPyro has one handler stack for all threads.
 HANDLER_LOCK = threading.RLock()
+
+# The cells of one parameter. A latent may have more than `FEW_LATENTS` only if the data has a hundredth as many.
+LARGEST_PARAMETER, FEW_LATENTS = 2**27, 2**20
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -54,9 +58,22 @@ def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
                 failures.append((next(ledger.numbers), ledger.latest, error))
                 if not isinstance(error, _NEEDS_A_VALUE):
                     break
-    # The attempt that got furthest met the real fault.
-    _, latest, furthest = max(failures, key=lambda failure: failure[0])
+    # The attempt that got furthest met the real fault. Among equals, one that can be explained.
+    _, latest, furthest = max(failures, key=lambda f: (f[0], _explained(f[2], f[1]) is not f[2]))
     raise _explained(furthest, latest)
+
+
+def check_sizes(traced: Trace) -> None:
+    """Refuse, before anything is allocated, the sizes that come of using identifiers as codes."""
+    observed = sum(prod(record.shape + record.event_shape) for record in traced.records if record.observed)
+    sizes = [(d.name, d.raw_shape, LARGEST_PARAMETER) for d in traced.declarations]
+    sizes += [(r.name, r.shape, max(FEW_LATENTS, 100 * observed)) for r in traced.records if not r.observed]
+    for name, shape, limit in sizes:
+        if prod(shape) > limit:
+            raise ModelError(
+                f"Site {name!r} has {prod(shape):,} cells for {observed:,} observed ones, and the limit is {limit:,}. "
+                "If its size follows the largest code, recode the data as 0, 1, 2, ... with pandas.factorize."
+            )
 
 
 def _trace_modules(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eager: bool) -> Trace:
@@ -91,8 +108,20 @@ def _trace(model: Callable[..., Any], arguments: Arguments, ledger: Ledger, eage
 
     results = nodes.flatten(traced, [nodes.Data(np.zeros((), int))], marker)
     records, declarations, deterministic = jax.tree.unflatten(structure, results)
+    _check_no_escapes(records)
     structures = {name: jax.tree.structure(value) for name, value in ledger.parameters.items()}
     return Trace(records, declarations, deterministic, structures, arguments)
+
+
+def _check_no_escapes(records: list[Record]) -> None:
+    """A value that escaped from a JAX transformation has lost its link to the model."""
+    for record in records:
+        sources = (source for node in jax.tree.leaves(record) for source in node.sources)
+        if not all(isinstance(source, nodes.Marker) for source in sources):
+            raise ModelError(
+                f"Site {record.name!r} is inside a JAX transformation, such as jax.vmap or jax.lax.scan. "
+                "Use numpyro.plate, or the scan in numpyro.contrib.control_flow."
+            )
 
 
 def _explained(error: Exception, latest: str | None) -> Exception:
@@ -114,6 +143,12 @@ def _explained(error: Exception, latest: str | None) -> Exception:
         explained = DataError(f"{place}, handlers.scale got a weight that is not positive. Drop rows of weight 0.")
     elif "Indexer must have integer" in text:
         explained = DataError(f"{place}, floats are used as an index. Convert the codes with .astype(int).")
+    elif "only integers, slices" in text or "used as indices must be of integer" in text:
+        explained = DataError(f"{place}, an index is not an array of integers. Code it with pandas.factorize.")
+    elif "`mask` should be a bool array" in text:
+        explained = DataError(f"{place}, handlers.mask got no plain booleans. Fill any gaps and use .astype(bool).")
+    elif "compatible shapes for broadcasting" in text or "requires contracting dimensions" in text:
+        explained = DataError(f"{place}, shapes do not match: {text} Check the arrays' lengths and the plates' dim=.")
     elif "control flow primitive under a `plate`" in text:
         explained = ModelError(f"{place}, a scan is inside a plate. Move the plate into the body of the scan.")
     else:

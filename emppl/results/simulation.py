@@ -1,6 +1,8 @@
 """New data from a model at given parameters."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -79,11 +81,19 @@ class _Unobserve(Messenger):  # type: ignore[misc]
         """A scan hides its body from the handlers around it, and needs a carry that keeps its shape and type."""
         body, init, xs, *rest = msg["args"]
         # The names inside lack the prefixes of the scopes around the scan.
-        body = _Unobserve(body, {name.split("/", n)[-1] for name in self.names for n in range(name.count("/") + 1)})
+        names = {name[divider.end() :] for name in self.names for divider in re.finditer(r"^|[\W_]", name)}
+        body = _Unobserve(body, names)
         xs = jax.tree.map(jnp.asarray, xs)
         row = jax.tree.map(lambda leaf: leaf[0], xs)
         kinds = jax.eval_shape(lambda: handlers.block(handlers.seed(body, 0))(init, row)[0])
         init = jax.tree.map(lambda leaf, kind: jnp.broadcast_to(leaf, kind.shape).astype(kind.dtype), init, kinds)
         msg["args"] = (body, init, xs, *rest)
         stack = msg["kwargs"]["substitute_stack"]
-        stack[:] = [(kind, values) for kind, values in stack if kind != "condition"]
+        stack[:] = [(kind, partial(_given, values, names) if kind == "condition" else values) for kind, values in stack]
+
+
+def _given(values: Any, simulated: Collection[str], site: dict[str, Any]) -> Any:
+    """What a `condition` around a scan gives a site inside it, unless that site is being simulated."""
+    if site["name"] in simulated:
+        return None
+    return values(site) if callable(values) else values.get(site["name"])

@@ -13,6 +13,8 @@ from numpyro.distributions import Distribution
 
 from emppl.algorithms.problem import Matrix
 from emppl.errors import DataError, FitError, ModelError
+from emppl.families.base import POSSIBLE
+from emppl.graph import supports
 from emppl.graph.tracing import HANDLER_LOCK
 from emppl.protocol import Vector
 from emppl.surrogate.compiling import call, compiled, to_device
@@ -151,5 +153,5 @@ class Target:
 
 
 def _log_prior(prior: Any, value: Any) -> Any:
-    """Without validation, NumPyro gives any number outside the support."""
-    return jnp.where(prior.support(value), prior.log_prob(value), -jnp.inf).sum()
+    density = supports.log_prob(prior, value)
+    return jnp.where(density < POSSIBLE, -jnp.inf, density).sum()

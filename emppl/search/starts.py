@@ -7,6 +7,7 @@ import numpy as np
 
 from emppl.protocol import Vector
 from emppl.search.partitions import cluster
+from emppl.search.reach import within_reach
 from emppl.search.views import Group, Views
 
 # Every state keeps this much of every unit, so that no component starts on too few points, or at an exact 0.
@@ -80,6 +81,7 @@ class Starts:
     def pooled(self) -> Vector:
         """The fit with all states alike. It brings declared zeros and ones to the data's own scale."""
         x, guides = self.surrogate.space.declared(), self.views.guides([None] * len(self.views.groups))
+        x = within_reach(self.surrogate, x, guides)
         # The second step takes its statistics about the right centre.
         for _ in range(2):
             with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from models import N, gaussian_mixture_terms, ragged_hmm, simplex
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.contrib.control_flow import scan
 from results_data import COUNTS, SERIES, X, frequencies, normal
 from scipy import stats
 from scipy.special import logsumexp
@@ -131,6 +132,24 @@ def test_prior_sites_are_named_after_their_plates_and_conditioned_sites_stay():
     assert data.posterior["mu"].dims == ("chain", "draw", "components")
     assert list(data.posterior_predictive.data_vars) == ["x"]
     assert 1 < data.posterior_predictive["x"].values[0].std(0).min() < data.posterior_predictive["x"].std() < 2
+
+
+def driven_steps():
+    offset = numpyro.param("offset", 0.0)
+
+    def step(carry, _):
+        numpyro.sample("y", dist.Normal(offset + numpyro.sample("x", dist.Normal(0.0, 1.0)), 0.01))
+        return carry, None
+
+    scan(step, None, np.arange(4.0))
+
+
+def test_a_scan_keeps_its_conditioned_covariates_and_its_scope_when_it_is_simulated():
+    x = 100 * np.arange(1.0, 5)
+    model = numpyro.handlers.scope(numpyro.handlers.condition(driven_steps, {"x": x, "y": x + 1}), "a", divider=".")
+    draws = emppl.em(model).fit().to_arviz(50, log_likelihood=False).posterior_predictive["a.y"].to_numpy()[0]
+    assert_allclose(draws.mean(0), x + 1, atol=0.01)
+    assert_allclose(draws.std(0), 0.011, rtol=0.4)
 
 
 def test_a_poor_approximation_is_flagged():

@@ -126,6 +126,12 @@ def test_a_finished_numpyro_run_is_compared_and_names_stay_text():
     assert "<b>" not in comparison._repr_html_()
 
 
+def test_a_prior_has_no_density_where_its_parts_have_none(mixture):
+    shifted = dist.TransformedDistribution(dist.Exponential(), dist.transforms.AffineTransform(50.0, 1.0))
+    with pytest.raises(emppl.FitError, match="density is 0 at the estimate"):
+        mixture.compare_mcmc(priors={"mu": shifted})
+
+
 def test_the_traced_density_is_the_objective(chain):
     x = chain.information.interior + 0.1 * noise("step", len(chain.x))
     density, data = traced_density(chain.surrogate, 0)

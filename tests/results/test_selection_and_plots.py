@@ -1,9 +1,12 @@
 """`emppl.select`, and the figures of a fit."""
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from models import N, gaussian_mixture, gaussian_mixture_terms, hmm, noise
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.contrib.control_flow import scan
 from results_data import COUNTS, SERIES, X, frequencies
 from scipy.special import entr, softmax
 
@@ -51,6 +54,20 @@ def test_a_simulated_series_keeps_its_gaps_and_is_what_gets_fitted(chain):
     refit = emppl.Selection("k", {2: chain}, "bic", estimator)._refit(chain, data, np.random.default_rng(0))
     assert_allclose(refit.log_likelihood, chain.score_samples(data["y"]).sum())
     assert abs(refit.log_likelihood - chain.log_likelihood) > 0.1
+
+
+def test_a_simulated_reversed_scan_is_fitted_in_its_own_order():
+    def trend(y):
+        slope = numpyro.param("slope", 0.0)
+
+        def step(carry, now):
+            return carry, numpyro.sample("y", dist.Normal(slope * now[0], 0.1), obs=now[1])
+
+        scan(step, None, (np.arange(9.0), y), reverse=True)
+
+    y = 2 * np.arange(9.0)
+    (data,) = _simulated(emppl.em(trend).fit(y), 1, np.random.default_rng(0))
+    assert_allclose(emppl.em(numpyro.handlers.condition(trend, data)).fit(y).params["slope"], 2, atol=0.05)
 
 
 def test_what_cannot_be_selected_or_tested_is_refused(selection):

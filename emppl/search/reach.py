@@ -1,0 +1,57 @@
+"""Bringing declared values within reach of the data.
+
+Far out in a tail, a density without a closed form underflows, or Newton's method crawls.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from emppl.protocol import Vector
+from emppl.surrogate import ModelSurrogate
+from emppl.surrogate.sweep import Guide
+
+# A loss for each unit beyond which declared values are on another scale than the data.
+FAR = 100.0
+LOG_STEPS, SWEEPS = (1, -1, 3, -3, 9, -9, 27, -27), 4
+
+
+def within_reach(surrogate: ModelSurrogate, x: Vector, guides: list[Guide]) -> Vector:
+    """``x``, with whole blocks rescaled or moved to the data's medians for as long as that lowers a very high loss."""
+
+    def loss(y: Vector) -> float:
+        with np.errstate(all="ignore"):
+            value, gradient = surrogate.at(y, guides).local.evaluate(y)
+        return value if np.isfinite(value) and np.isfinite(gradient).all() else np.inf
+
+    coordinates, movable = surrogate.space.coordinates, np.intersect1d(surrogate.numerical, surrogate.rowwise)
+    if not movable.size or (least := loss(x)) < FAR * surrogate.total_weight:
+        return x
+    blocks = [block for block in zip(coordinates.domains, coordinates.slices, strict=True) if block[1].start in movable]
+    if least == np.inf:
+        # Several blocks of slopes may overflow at once.
+        x = x.copy()
+        x[np.intersect1d(movable, np.flatnonzero(np.repeat(coordinates.domains, coordinates.sizes) == "real"))] = 0.0
+        least = loss(x)
+    for _ in range(SWEEPS):
+        before = least
+        # Spreads come first: a wide density sees the data from anywhere.
+        for domain, cells in sorted(blocks, key=lambda block: block[0] != "positive"):
+            for y in _trials(surrogate, x, domain, cells):
+                if (value := loss(y)) < least:
+                    x, least = y, value
+        if least == before:
+            break
+    return x
+
+
+def _trials(surrogate: ModelSurrogate, x: Vector, domain: str, cells: slice) -> Iterator[Vector]:
+    sites = [site for site in surrogate.space.model.sites if site.filled is not None and not site.record.discrete]
+    values = {
+        "positive": (x[cells] + step for step in LOG_STEPS),
+        "real": (0.0, *(np.median(site.filled) for site in sites)),
+    }
+    for value in values.get(domain, ()):
+        y = x.copy()
+        y[cells] = value
+        yield y
