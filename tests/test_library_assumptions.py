@@ -241,3 +241,12 @@ def test_site_inside_a_jax_transformation_is_refused():
 
     with pytest.raises(emppl.ModelError, match="'y' is inside a JAX transformation"):
         read(model)
+
+
+def test_constraint_without_coordinates_is_refused_by_name():
+    def direction(y):
+        u = numpyro.sample("u", dist.ProjectedNormal(np.ones(2)))
+        numpyro.sample("y", dist.Normal(u, 1.0).to_event(1), obs=y)
+
+    with pytest.raises(emppl.ModelError, match="'u': NumPyro has no unconstrained coordinates"):
+        emppl.em(direction).fit(np.ones((4, 2)))

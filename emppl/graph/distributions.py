@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from emppl.errors import ModelError
 from emppl.families import Family, family_of
 from emppl.families.base import IMPOSSIBLE
 from emppl.graph import kinks, supports
@@ -101,7 +102,13 @@ def declare(anchor: Any, name: str, number: int, constraint: Any, declared: Any,
     )
     if domain != "other":
         return declaration
-    chart = dist.biject_to(constraint)
+    try:
+        chart = dist.biject_to(constraint)
+    except NotImplementedError:
+        raise ModelError(
+            f"Site {name!r}: NumPyro has no unconstrained coordinates for its constraint, {constraint}. Compute the "
+            "value from an unconstrained site, or use handlers.reparam."
+        ) from None
     raw = mark(anchor, "raw", number, jax.ShapeDtypeStruct(chart.inverse_shape(value.shape), np.dtype(float)))
     forward = jnp.broadcast_to(chart(raw), value.shape)
     log_jacobian = chart.log_abs_det_jacobian(raw, forward)

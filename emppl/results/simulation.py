@@ -96,4 +96,5 @@ def _given(values: Any, simulated: Collection[str], site: dict[str, Any]) -> Any
     """What a `condition` around a scan gives a site inside it, unless that site is being simulated."""
     if site["name"] in simulated:
         return None
-    return values(site) if callable(values) else values.get(site["name"])
+    # The scan reads each step's value by a traced index, which a NumPy array would refuse.
+    return jax.tree.map(jnp.asarray, values(site) if callable(values) else values.get(site["name"]))
