@@ -85,7 +85,7 @@ def _widen(value: Any) -> Any:
     """Numbers in 64 bits, and arrays as new objects, since JAX pins an array that it has seen to one precision."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value) and value.dtype.kind in "biuf":
         # jnp.array, np.stack and the like drop the mask, and would keep what lies under it.
-        return np.ma.MaskedArray(value.astype(float).filled(np.nan), value.mask)
+        return np.ma.MaskedArray(np.ma.filled(value.astype(float), np.nan), value.mask)
     if isinstance(value, pd.DataFrame):
         return value.astype({name: wide for name, kind in value.dtypes.items() if (wide := _wider(kind))})
     if isinstance(value, pd.Series | np.ndarray | jax.Array) and (wide := _wider(value.dtype)):

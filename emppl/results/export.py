@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Unless it is asked for, a group with a value for each row and draw is left out above this many numbers: 512 MiB.
 MOST_NUMBERS = 2**26
+# On large data, this many draws check the approximation.
+FEWEST_CHECKED = 100
 # Pareto k above which importance weights have no variance, and above which they cannot correct the approximation.
 CLOSE, RELIABLE = 0.5, 0.7
 
@@ -152,9 +154,9 @@ def laplace_data(
     """Everything that `Fit.to_arviz` holds."""
     errors = Errors(Quantities.within(fit.surrogate.space, MOST_NUMBERS // draws), fit.information)
     quantities, (points, proposal) = errors.quantities, fit.information.draws(draws, rng)
-    # Each density takes a pass, which is dear for data in batches.
-    target = _log_posterior(fit, points) if fit.surrogate.in_memory else np.full(draws, np.nan)
-    k = pareto_k(target - proposal)
+    target, checked = np.full(draws, np.nan), _checked_draws(fit, draws, log_likelihood)
+    target[:checked] = _log_posterior(fit, points[:checked]) if checked else ()
+    k = pareto_k((target - proposal)[:checked])
     held = np.flatnonzero(~np.isin(errors.status, (OK, FIXED)))
     labels = quantities.labels if len(held) else []
     export = Export(fit, points[None], rng, coords, dims)
@@ -182,6 +184,13 @@ def laplace_data(
         }
         groups.add_labelled("latent_marginals", states)
     return groups.finished()
+
+
+def _checked_draws(fit: "Fit", draws: int, log_likelihood: bool | None) -> int:
+    """How many draws get their density, which takes a pass each."""
+    if not fit.surrogate.in_memory:
+        return 0
+    return draws if log_likelihood else min(draws, max(MOST_NUMBERS // max(fit.surrogate.n_rows, 1), FEWEST_CHECKED))
 
 
 def _verdict(k: float) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -16,6 +17,9 @@ from emppl.errors import ModelError
 from emppl.graph.sites import Gappy, Model, Point, Site
 from emppl.graph.tracing import HANDLER_LOCK
 from emppl.surrogate.compiling import compiled, to_host
+
+# Fewer numbers are drawn sooner than their code is optimized.
+MANY_NUMBERS = 2**23
 
 
 def modelled_sites(model: Model) -> list[Site]:
@@ -45,11 +49,11 @@ def simulate(
             handlers.substitute(_Unobserve(function, names), data=params)(*model.arguments[0], **model.arguments[1])
         return {site.name: jnp.reshape(trace[site.name]["value"], site_shape(site)) for site in sites}
 
-    seeds = rng.integers(2**63, size=count)
+    seeds, many = rng.integers(2**63, size=count), count * sum(prod(site_shape(site)) for site in sites) > MANY_NUMBERS
     with HANDLER_LOCK, jax.enable_x64(True), numpyro.validation_enabled(False):
         try:
             try:
-                return to_host(compiled(jax.vmap(run))(seeds, params))  # type: ignore[no-any-return]
+                return to_host(compiled(jax.vmap(run), optimize=many)(seeds, params))  # type: ignore[no-any-return]
             except jax.errors.JAXTypeError:
                 # The model needs the value of something that it computes from its arguments.
                 return to_host(jax.vmap(run)(seeds, params))  # type: ignore[no-any-return]

@@ -9,17 +9,15 @@ from emppl.search.race import Race, Run
 
 # Distinct optima of a subsample that are tried on all the data, if they are within this many standard errors.
 FINALISTS, MARGIN = 3, 3.0
-# A difference in the log-likelihood of a subsample that says nothing of all the data.
-SAMPLE_RESOLUTION = 0.1
 # The softest directions of a subsample that the last descent knows from its start.
 SECANTS = 30
 
 
-def finalists(race: Race, n_rows: int) -> list[Vector]:
-    """The distinct optima that could be the best on `n_rows` rows, the likeliest first."""
+def finalists(race: Race) -> list[Vector]:
+    """The distinct optima that could be the best on all the data, the likeliest first."""
     found: list[Run] = []
     # Between samples, a log-likelihood ratio varies by about the root of twice its size.
-    best, reach = race.best.rank, 2 * MARGIN**2 * n_rows / race.surrogate.n_rows
+    best, reach = race.best.rank, 2 * MARGIN**2 * race.inflation
     for run in sorted(race.runs, key=lambda run: run.rank):
         close = run.rank[:2] == best[:2] and run.rank[2] - best[2] <= reach
         if close and not run.dropped and not any(race.agree(run, other) for other in found):

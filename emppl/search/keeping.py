@@ -12,8 +12,8 @@ import numpy as np
 from emppl.algorithms import Descent, Method
 from emppl.batches import Hosts
 from emppl.errors import DataError
-from emppl.protocol import Surrogate, Vector
-from emppl.surrogate.space import Space
+from emppl.protocol import Vector
+from emppl.surrogate import ModelSurrogate
 
 # Writing takes at most this share of the time.
 WRITING_SHARE = 0.05
@@ -46,17 +46,16 @@ class Keeper:
     """
 
     def __init__(
-        self, surrogate: Surrogate, method: Method[Any], space: Space, path: str | os.PathLike[str] | None, hosts: Hosts
+        self, surrogate: ModelSurrogate, method: Method[Any], path: str | os.PathLike[str] | None, hosts: Hosts
     ) -> None:
-        self._surrogate: Any = surrogate
-        self._method = method
+        self._surrogate, self._method = surrogate, method
         self._path, self._hosts = None if path is None else Path(path), hosts
         self._leader: Descent | None = None
         self._latest: Descent | None = None
         self._next_write = 0.0
         self.rivals: list[Vector] | None = None
         self._coming: list[Vector] | None = None
-        self.saved = None if self._path is None else self._open(self._path, space)
+        self.saved = None if self._path is None else self._open(self._path)
 
     @property
     def best(self) -> Descent | None:
@@ -101,18 +100,19 @@ class Keeper:
         draft.replace(self._path)
         self._next_write = began + (monotonic() - began) / WRITING_SHARE
 
-    def _open(self, path: Path, space: Space) -> Saved | None:
+    def _open(self, path: Path) -> Saved | None:
+        space = self._surrogate.space
         content = self._hosts.agreed(None if self._hosts.index else _read(path))
         saved = content and Saved(**content)
         parameters = np.array(repr([(block.name, block.domain, block.free.shape) for block in space.blocks]))
         if saved and (saved.parameters != parameters or len(saved.x) != space.size):
             raise _foreign(path, "another model")
-        probe, passes = saved.probe if saved else self._hosts.agreed(space.generic()), self._surrogate.n_passes
-        with np.errstate(all="ignore"):
+        probe = saved.probe if saved else self._hosts.agreed(space.generic())
+        with self._surrogate.uncounted(), np.errstate(all="ignore"):
             bound = self._method.prepare(self._surrogate).at(probe)
         response = np.append(bound.gradient, bound.objective)
         self._identity = parameters, probe, response
-        self._surrogate.n_passes = passes + (int(saved.n_passes) if saved else 0)
+        self._surrogate.n_passes += int(saved.n_passes) if saved else 0
         rounding = 1e-11 * np.abs(response[np.isfinite(response)]).max(initial=0)
         if saved and not np.allclose(response, saved.response, rtol=0, atol=rounding, equal_nan=True):
             raise _foreign(path, "other data, or another model")

@@ -19,17 +19,19 @@ from emppl.surrogate import ModelBound, ModelSurrogate
 
 # Runs are compared once the gain to come is below this, and agree within `AGREEMENT`; both per unit of weight.
 ROUGH_TOL, AGREEMENT = 1e-8, 5e-7
+# A difference in the log-likelihood of a subsample that says nothing of all the data.
+SAMPLE_RESOLUTION = 0.1
 # A run is judged after each stretch of iterations, and dropped if at its pace it would need this many more to lead.
 STRETCH, HORIZON = 5, 60
 FEWEST_STARTS, USUAL_STARTS, MOST_STARTS, CONFIRMATIONS = 6, 16, 40, 4
 # The fewest starts are enough if all of them agree, typically within this many iterations.
 EASY = 12
-# Moves end after this many failures in a row: for each state if most starts, or several, found the best optimum, and
-# otherwise in all.
+# Moves end after this many tries without a real gain: for each state if most starts, or several, found the best
+# optimum, and otherwise in all.
 BRIEF_PATIENCE, PATIENCE, MOST_FAILURES = 2, 12, 200
 # Where passes are dear, work limits the search before these counts do. It is in numbers handled, of which a core does
-# about 5e8 a second: for the starts, for the moves since the last success, and in all.
-STARTS_WORK, MOVES_WORK, MOST_WORK = 3e8, 6e8, 8e9
+# about 5e8 a second: for the starts, for the moves since the last real gain, and in all.
+STARTS_WORK, MOVES_WORK, MOST_WORK = 3e8, 8e8, 8e9
 # If this many starts agree on the best optimum, the starts and the moves each get only this much.
 DEAR_CONFIRMATIONS, CONFIRMED_WORK = 3, 1e8
 FEWEST_FAILURES = 3
@@ -79,15 +81,16 @@ class Race:
 
     Args:
         descend: Begins a descent on the surrogate.
-        resolution: Differences below this are not worth searching for, as on a subsample.
+        inflation: For a subsample, the rows that each of its own stands for.
     """
 
     def __init__(
-        self, starts: Starts, surrogate: ModelSurrogate, descend: Callable[[Vector], Descent], resolution: float = 0.0
+        self, starts: Starts, surrogate: ModelSurrogate, descend: Callable[[Vector], Descent], inflation: float = 1.0
     ) -> None:
         self.starts, self.surrogate, self._descend = starts, surrogate, descend
         self.runs: list[Run] = []
-        self.slack = max(AGREEMENT * surrogate.total_weight, resolution)
+        self.inflation = inflation
+        self.slack = max(AGREEMENT * surrogate.total_weight, SAMPLE_RESOLUTION * inflation if inflation > 1 else 0.0)
 
     @property
     def best(self) -> Run:
@@ -127,23 +130,22 @@ class Race:
                 return
 
     def explore(self) -> None:
-        """Move from the best optimum until many moves in a row fail: more, the fewer starts had found it."""
-        if self.starts.views.groups and not self._is_easy():
-            while self._improve():
-                pass
-
-    def _improve(self) -> bool:
-        """Try moves until one succeeds, or patience or work runs out."""
-        agreeing, states = self.agreeing, sum(group.size - 1 for group in self.starts.views.groups)
-        each = BRIEF_PATIENCE if agreeing > len(self.runs) * 2 / 3 else PATIENCE
-        patience = min(states * each, MOST_FAILURES) if agreeing >= CONFIRMATIONS else MOST_FAILURES
-        limit = self._work + self._allowed(MOVES_WORK)
-        for failures, x in enumerate(islice(Moves(self.starts, self.best.bound), patience), 1):
-            if self._try(x):
-                return self._work < MOST_WORK
-            if failures >= FEWEST_FAILURES and self._work >= limit:
-                break
-        return False
+        """Move from the best optimum until many moves have gained nothing that chance would not."""
+        if not self.starts.views.groups or self._is_easy():
+            return
+        # A spare state gains about this much by fitting noise, and finds ever new ways to.
+        chance = self.inflation * self.surrogate.space.size / sum(group.size for group in self.starts.views.groups)
+        mark, tried, begun = self.best, 0, self._work
+        while self._work < MOST_WORK:
+            patience, allowed = self._patience, self._allowed(MOVES_WORK)
+            for failures, x in enumerate(Moves(self.starts, self.best.bound), 1):
+                tried += 1
+                if self._try(x):
+                    break
+                if tried >= patience or (failures >= FEWEST_FAILURES and self._work - begun >= allowed):
+                    return
+            if not mark.is_sound or mark.rank[2] - self.best.rank[2] > chance:
+                mark, tried, begun = self.best, 0, self._work
 
     def _try(self, x: Vector) -> bool:
         """Let a run from ``x`` take the best run's place if it is better."""
@@ -189,6 +191,13 @@ class Race:
 
     def _is_easy(self) -> bool:
         return self.agreeing == len(self.runs) and median(run.descent.n_iter for run in self.runs) <= EASY
+
+    @property
+    def _patience(self) -> int:
+        """The moves to try: more, the fewer starts have found the best optimum."""
+        agreeing, states = self.agreeing, sum(group.size - 1 for group in self.starts.views.groups)
+        each = BRIEF_PATIENCE if agreeing > len(self.runs) * 2 / 3 else PATIENCE
+        return min(states * each, MOST_FAILURES) if agreeing >= CONFIRMATIONS else MOST_FAILURES
 
     def _allowed(self, work: float) -> float:
         return CONFIRMED_WORK if self.agreeing >= DEAR_CONFIRMATIONS else work

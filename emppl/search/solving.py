@@ -22,7 +22,7 @@ from emppl.batches import Hosts, PooledSurrogate
 from emppl.errors import FitError
 from emppl.protocol import Vector
 from emppl.search.blas import one_blas_thread
-from emppl.search.finalists import SAMPLE_RESOLUTION, finalists, secants_if_clear
+from emppl.search.finalists import finalists, secants_if_clear
 from emppl.search.keeping import Keeper
 from emppl.search.race import Race, Run
 from emppl.search.sampling import search_views
@@ -108,7 +108,7 @@ class _Solver:
         self.method = resolve_method(default if settings.is_auto else settings.method).seeded(rng)
         # This also refuses an unsuitable method before the search, not after it.
         self._is_penalized = self.method.prepare(surrogate) is not surrogate
-        self.hosts, self.keeper = hosts, Keeper(surrogate, self.method, surrogate.space, settings.checkpoint, hosts)
+        self.hosts, self.keeper = hosts, Keeper(surrogate, self.method, settings.checkpoint, hosts)
         progress.observer = self.keeper.observe
 
     @property
@@ -130,9 +130,8 @@ class _Solver:
             for runner in self.surrogate.runners if self.surrogate.in_memory else ():
                 runner.compile_meanwhile(starts.pooled, "totals")
             method = self.method if self._is_penalized else "accelerated"
-            resolution = SAMPLE_RESOLUTION * self.surrogate.n_rows / views.surrogate.n_rows
             descend = partial(Descent, views.surrogate, method=method, progress=self.progress)
-            return Race(starts, views.surrogate, descend, resolution)
+            return Race(starts, views.surrogate, descend, self.surrogate.n_rows / views.surrogate.n_rows)
         return Race(Starts(views, self.rng), self.surrogate, self._descender)
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:
@@ -240,7 +239,7 @@ class _Solver:
                 best.descent.advance()
             return best
         # Processes race on the same sample, but may round differently.
-        points, secants = self.hosts.agreed(finalists(race, self.surrogate.n_rows)), None
+        points, secants = self.hosts.agreed(finalists(race)), None
         if self._seeks_saddles:
             secants = self.hosts.agreed(secants_if_clear(race))
         if secants is None:

@@ -1,5 +1,6 @@
 """What coordinate-wise and proximal methods ask of a derived bound: one block's minimizer, and its kinks."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,7 +29,7 @@ def minimize_block(bound: ModelBound, y: Vector, position: int) -> Vector:
     if position not in updates.numerical:
         return y
     assert isinstance(bound, NumericalBound)
-    return bound.minimize_in(y, np.arange(len(y))[surrogate.space.coordinates.slices[position]])
+    return bound.minimize_in(y, surrogate.space.coordinates.of([position]))
 
 
 def has_kinks(surrogate: "ModelSurrogate") -> bool:
@@ -36,13 +37,9 @@ def has_kinks(surrogate: "ModelSurrogate") -> bool:
     nodes = walk(node for factor in surrogate.graph.loose for node in factor.args.values())
     if not any(name_of(node) == "abs" and node.reads(Free) for node in nodes):
         return False
-    passes = surrogate.n_passes
-    try:
+    with surrogate.uncounted(), suppress(ModelError):
         return bool(kinks(surrogate.at(surrogate.space.generic())).any())
-    except ModelError:
-        return False
-    finally:
-        surrogate.n_passes = passes
+    return False
 
 
 def kinks(bound: ModelBound) -> Vector:

@@ -1,18 +1,16 @@
 """The EM surrogate that is derived from a model and its data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
-from math import prod
 from typing import Any, Self
 from weakref import WeakSet
 
 import jax
 import numpy as np
 
-from emppl.families.categorical import Choice
 from emppl.graph import Graph
-from emppl.graph.nodes import Free, name_of, walk
 from emppl.protocol import Bound, Vector
 from emppl.surrogate import blockwise, expectation
 from emppl.surrogate.bound import ModelBound, NumericalBound, Pass
@@ -25,6 +23,7 @@ from emppl.surrogate.parts import Part, build_parts, cost_of, loose_term
 from emppl.surrogate.passes import Runner
 from emppl.surrogate.rows import Rows
 from emppl.surrogate.rowwise import RowWise
+from emppl.surrogate.softmax import Line, softmax_lines
 from emppl.surrogate.space import Space
 from emppl.surrogate.statistics import ModelStatistics
 from emppl.surrogate.sweep import Guide, Points, Sweep
@@ -32,8 +31,6 @@ from emppl.surrogate.terms import Term
 
 # Newton's method is used on at most this many coordinates.
 MOST_NEWTON = 1000
-# How far inside their constraints projected parameters are kept.
-MARGIN = 1e-12
 # The error in the log-likelihood to which integrals and infinite sums are refined.
 SETTLED = 1e-4
 
@@ -110,6 +107,15 @@ class ModelSurrogate:
             guides = guides or [runner.neutral for runner in self.runners]
             sweeps = [runner.run(points, "guided", g) for runner, g in zip(self.runners, guides, strict=True)]
         return Pass(sum(s.log_likelihood for s in sweeps), self._totals(sweeps), [s.detail for s in sweeps])
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Passes that only inspect the model are not the optimizer's."""
+        passes = self.n_passes
+        try:
+            yield
+        finally:
+            self.n_passes = passes
 
     def _totals(self, sweeps: Sequence[Sweep]) -> Totals:
         totals = [own for sweep in sweeps for own in sweep.totals] + self._loose_totals
@@ -192,13 +198,13 @@ class ModelSurrogate:
     @cached_property
     def numerical(self) -> Any:
         """The coordinates that have no closed form."""
-        return self._coordinates(self.updates.numerical)
+        return self.space.coordinates.of(self.updates.numerical)
 
     @cached_property
     def rowwise(self) -> Any:
         """The coordinates whose change the statistics of a pass cannot follow exactly."""
         terms = [term for term in self.expectation.terms if not term.exact]
-        return self._coordinates({block for term in terms for _, blocks in term.reads for block in blocks})
+        return self.space.coordinates.of({block for term in terms for _, blocks in term.reads for block in blocks})
 
     @cached_property
     def has_hessian(self) -> bool:
@@ -264,43 +270,13 @@ class ModelSurrogate:
         return self.space.size - len(self._softmax_lines)
 
     @cached_property
-    def _softmax_lines(self) -> list[tuple[int, Any]]:
-        lines = []
-        for position, block in enumerate(self.space.blocks):
-            if block.domain == "simplex":
-                lines += [(position, line[line >= 0]) for line in self.space.lines(position, -1) if line.max() >= 0]
-            elif block.domain == "real" and position in self._in_softmax:
-                lines += [(position, line) for line in self._shiftable(position)]
-        return lines
-
-    @cached_property
-    def _in_softmax(self) -> set[int]:
-        """The blocks that reach logits, or a softmax of the model's own."""
-        roots = [(factor, node) for factor in self.factors for node in factor.args.values()]
-        nodes = [node for factor, node in roots if isinstance(factor.family, Choice)]
-        nodes += [node for node in walk(node for _, node in roots) if name_of(node) == "reduce_max"]
-        return {source.position for node in nodes for source in node.sources if isinstance(source, Free)}
-
-    def _shiftable(self, position: int) -> list[Any]:
-        """The free lines of a block along an axis on which a common shift leaves the likelihood as it is."""
-        rng, passes = np.random.default_rng(0), self.n_passes
-        x = self.space.declared() + rng.uniform(0, 1e-3, self.space.size)
-        shape, found = self.space.blocks[position].free.shape, []
-        for axis in reversed([axis for axis, size in enumerate(shape) if size > 1]):
-            lines, shifted = [line for line in self.space.lines(position, axis) if line.min() >= 0], x.copy()
-            for line in lines:
-                shifted[line] += rng.uniform(0.5, 1)
-            tilted = shifted + np.isin(np.arange(len(x)), [line[0] for line in lines])
-            before, after, other = map(self.log_likelihood, (x, shifted, tilted))
-            if abs(after - before) <= 1e-11 * abs(before) < abs(other - before):
-                found = lines
-                break
-        self.n_passes = passes
-        return found
+    def _softmax_lines(self) -> list[Line]:
+        with self.uncounted():
+            return softmax_lines(self.space, self.factors, self.log_likelihood)
 
     @cached_property
     def blocks(self) -> list[tuple[str, Any]]:
-        return [(self.space.blocks[p].name, self._coordinates({p})) for p in self._free_blocks]
+        return [(self.space.blocks[p].name, self.space.coordinates.of({p})) for p in self._free_blocks]
 
     @cached_property
     def _free_blocks(self) -> list[int]:
@@ -320,31 +296,16 @@ class ModelSurrogate:
         return ModelStatistics(self)
 
     def constrain(self, x: Vector) -> Vector:
-        return np.concatenate([np.zeros(0), *(value.ravel() for value in self.space.values(x))])
+        return self.space.constrain(x)
 
     def unconstrain(self, theta: Vector) -> Vector:
-        blocks = zip(self.space.blocks, self._split(theta), strict=True)
-        return self.space.flat([CHARTS[block.domain].inverse(value) for block, value in blocks])  # type: ignore[no-any-return]
+        return self.space.unconstrain(theta)
 
     def project(self, theta: Vector) -> Vector:
-        blocks = zip(self.space.blocks, self._split(theta), self.space.cells, strict=True)
-        parts = [
-            CHARTS[b.domain].project(value, MARGIN, cells.held, cells.values).ravel() for b, value, cells in blocks
-        ]
-        return np.concatenate([np.zeros(0), *parts])
+        return self.space.project(theta)
 
     def constrained_gradient(self, bound: Bound) -> Vector:
         assert isinstance(bound, ModelBound)
         function = expectation.compiled_constrained_gradient(self.expectation)
         gradients = call(function, self.space.values(bound.x), self.data[1], bound.local.totals)
         return -np.concatenate([np.zeros(0), *map(np.ravel, map(np.asarray, gradients))])
-
-    def _split(self, theta: Vector) -> list[Any]:
-        shapes = self.space.coordinates.shapes
-        parts = np.split(theta, np.cumsum([prod(shape) for shape in shapes])[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
-
-    def _coordinates(self, blocks: Any) -> Any:
-        return np.flatnonzero(
-            np.repeat([p in blocks for p in range(len(self.space.blocks))], self.space.coordinates.sizes)
-        )

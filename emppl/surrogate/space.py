@@ -1,8 +1,9 @@
 """The parameter space: one flat vector of free coordinates, and the named values that it stands for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,10 @@ from emppl.families.base import FLOOR
 from emppl.graph import host
 from emppl.graph.sites import Block, Model
 from emppl.protocol import Vector
-from emppl.surrogate.charts import CHARTS, ZERO, namespace
+from emppl.surrogate.charts import CHARTS, ZERO, Chart, namespace
+
+# How far inside their constraints projected parameters are kept.
+MARGIN = 1e-12
 
 
 class Cells(NamedTuple):
@@ -37,6 +41,10 @@ class Coordinates:
     @property
     def slices(self) -> list[slice]:
         return [slice(end - size, end) for size, end in zip(self.sizes, accumulate(self.sizes), strict=True)]
+
+    def of(self, blocks: Collection[int]) -> Any:
+        """The coordinates of the blocks at these positions."""
+        return np.flatnonzero(np.repeat([position in blocks for position in range(len(self.sizes))], self.sizes))
 
     def raws(self, x: Any, cells: Sequence[Cells]) -> list[Any]:
         """Each block's raw array."""
@@ -79,8 +87,8 @@ class Space:
     def raws(self, x: Vector) -> list[Any]:
         return self.coordinates.raws(x, self.cells)
 
-    def flat(self, raws: Sequence[Any]) -> Any:
-        return self.coordinates.flat(raws, self.cells)
+    def flat(self, raws: Sequence[Any]) -> Vector:
+        return np.asarray(self.coordinates.flat(raws, self.cells))
 
     def values(self, x: Vector) -> list[Any]:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -92,6 +100,23 @@ class Space:
         with jax.enable_x64(True):
             return self.named([np.array(host.full(block.value, given)) for block in self.blocks])
 
+    def constrain(self, x: Vector) -> Vector:
+        """The blocks' `values`, end to end."""
+        return _joined(self.values(x))
+
+    def unconstrain(self, theta: Vector) -> Vector:
+        """The inverse of `constrain`."""
+        return self.flat([chart.inverse(value) for chart, value, _ in self._charted(theta)])
+
+    def project(self, theta: Vector) -> Vector:
+        """The nearest feasible values."""
+        return _joined([chart.project(value, MARGIN, c.held, c.values) for chart, value, c in self._charted(theta)])
+
+    def _charted(self, theta: Vector) -> Iterator[tuple[Chart, Any, Cells]]:
+        parts = np.split(theta, list(accumulate(map(prod, self.coordinates.shapes))))
+        for block, part, cells in zip(self.blocks, parts, self.cells, strict=False):
+            yield CHARTS[block.domain], part.reshape(block.free.shape), cells
+
     def named(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """One array for each block, as a dict of the model's pytrees."""
         return {p.name: p.structure.unflatten([arrays[i] for i in p.positions]) for p in self.model.parameters}
@@ -102,7 +127,7 @@ class Space:
         for position, (block, raw) in enumerate(zip(self.blocks, raws, strict=True)):
             if block.domain == "simplex" and position not in spared:
                 raws[position] = np.where(raw - raw.max(-1, keepdims=True) < np.log(1e3 * FLOOR), ZERO, raw)
-        return self.flat(raws)  # type: ignore[no-any-return]
+        return self.flat(raws)
 
     def declared(self) -> Vector:
         """The declared values. Cells whose declaration is infeasible or on a boundary get the chart's origin."""
@@ -112,7 +137,7 @@ class Space:
             bad = ~np.isfinite(raw) | ((np.abs(raw) >= -ZERO / 2) & (block.domain != "real"))
             axes = tuple(range(-CHARTS[block.domain].rank, 0))
             raws.append(np.where(bad.any(axes, keepdims=True), 0.0, raw))
-        return self.flat(raws)  # type: ignore[no-any-return]
+        return self.flat(raws)
 
     def generic(self) -> Vector:
         """A point near the declared values at which no two parameters agree and none is 0."""
@@ -133,7 +158,7 @@ class Space:
                 value = np.where(cells.held, 0.0, value) + cells.held.all(-1, keepdims=True)
                 value = value / value.sum(-1, keepdims=True)
             raws[position] = self._feasible(block, value, raws, "init")
-        return self.flat(raws)  # type: ignore[no-any-return]
+        return self.flat(raws)
 
     def exactly(self, values: Mapping[str, Any]) -> Vector:
         """The coordinates of a fit's parameters, in a model that has been run on other arguments."""
@@ -242,3 +267,7 @@ class Space:
                 block.value, {block.free: origin + nudged}
             )
         return bool((moved == nudged).all())
+
+
+def _joined(arrays: Sequence[Any]) -> Vector:
+    return np.concatenate([np.zeros(0), *map(np.ravel, arrays)])
