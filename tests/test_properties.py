@@ -19,6 +19,7 @@ ON_STATISTICS = ["stochastic", "variance_reduced", "mirror"]
 
 
 def seeds(*quick):
+    """The default seeds give models that compile quickly."""
     count = os.environ.get("EMPPL_RANDOM_MODELS")
     return pytest.mark.parametrize("seed", range(int(count)) if count else quick)
 
@@ -54,7 +55,7 @@ def assert_equivalent(fit, reference, *, factors=None, origins=None, log_jacobia
         assert not (np.abs(value - params[name]) > 5e-3 * stderr[name]).any(), name
 
 
-@seeds(0, 1, 2)
+@seeds(32, 34, 36)
 def test_small_model_matches_enumeration(seed):
     design = Design.random(seed)
     design = replace(design, spelling=design.spelling - {"mixture distribution"})
@@ -64,7 +65,7 @@ def test_small_model_matches_enumeration(seed):
     assert_allclose(fit.score_samples(), design.scores(design.truth, data), rtol=1e-6, atol=1e-9)
 
 
-@seeds(0)
+@seeds(30)
 def test_default_fit_is_the_optimum_beside_the_truth(seed):
     design, data, fit = fitted(seed)
     assert_allclose(fit.score_samples(), design.scores(fit.params, data), rtol=1e-6, atol=1e-9)
@@ -75,7 +76,7 @@ def test_default_fit_is_the_optimum_beside_the_truth(seed):
     )
 
 
-@seeds(0)
+@seeds(30)
 def test_standard_errors_give_the_curvature_of_scipys_likelihood(seed):
     """Any unit combination of the covariance's square root has curvature 1, and its rows add up to the errors."""
     design, data, fit = fitted(seed)
@@ -91,7 +92,7 @@ def test_standard_errors_give_the_curvature_of_scipys_likelihood(seed):
 
 
 @pytest.mark.parametrize("method", MONOTONE + ON_STATISTICS)
-@seeds(0)
+@seeds(30)
 def test_no_method_loses_likelihood(seed, method):
     """A rise would end the descent early, and leave no trace in its history."""
     design = Design.random(seed)
@@ -109,7 +110,7 @@ def test_no_method_loses_likelihood(seed, method):
     assert ends[1] < ends[0]
 
 
-@seeds(0)
+@seeds(30)
 def test_order_of_the_rows_changes_nothing(seed):
     design, data, fit = fitted(seed)
     order = np.random.default_rng(seed).permutation(UNITS)
@@ -118,7 +119,7 @@ def test_order_of_the_rows_changes_nothing(seed):
     assert_allclose(shuffled.score_samples(), fit.score_samples()[order], atol=1e-3)
 
 
-@seeds(0)
+@seeds(30)
 def test_units_change_the_fit_only_by_that_change(seed):
     design, data, fit = fitted(seed)
     rng = np.random.default_rng(seed)
@@ -135,7 +136,7 @@ def test_units_change_the_fit_only_by_that_change(seed):
     assert_equivalent(other, fit, factors=factors, origins=origins, log_jacobian=log_jacobian)
 
 
-@seeds(0)
+@seeds(30)
 def test_weights_are_repeated_units(seed):
     design, data, _ = fitted(seed)
     weight = np.random.default_rng(seed).integers(1, 4, UNITS)
@@ -143,15 +144,15 @@ def test_weights_are_repeated_units(seed):
     assert_equivalent(emppl.em(design.model).fit(data | {"weight": weight}), emppl.em(design.model).fit(repeated))
 
 
-@seeds(0)
+@seeds(30)
 def test_spelling_changes_nothing(seed):
     design, data, fit = fitted(seed)
     assert_equivalent(emppl.em(design.respelled().model).fit(data), fit)
 
 
-@seeds(0)
+@seeds(36)
 def test_mixture_distribution_is_the_explicit_latent(seed):
-    design = Design.random(3 * seed)
+    design = replace(Design.random(seed), layout="rows")
     first = design.channels[0]
     design = replace(design, channels=(replace(first, kind=first.kind.replace("binomial", "poisson"), width=1),))
     data, word = design.simulate(UNITS), {"mixture distribution"}
