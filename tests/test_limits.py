@@ -1,10 +1,12 @@
 """What is past a size limit is refused before it is allocated: this file runs itself under a cap on memory."""
 
 import json
+import mmap
 import re
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -108,6 +110,23 @@ LIMITS = {
 }
 
 
+def mappings_freed_near_their_limit():
+    """Compiled code holds memory mappings, and a process that runs out of them is killed. None if they are ample."""
+
+    def count():
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    if limit > 2**17:
+        return None
+    taken = [mmap.mmap(-1, 1) for _ in range(int(0.9 * limit) - count())]
+    before = count()
+    evaluate(means, 2)
+    freed = before - count()
+    taken.clear()
+    return freed
+
+
 def report_outcomes():
     """Print what each attempt raised, one line of JSON at a time."""
     evaluate(means, 2)
@@ -139,5 +158,12 @@ def test_limit_is_refused_within_a_little_memory(name, outcomes):
     assert re.match(LIMITS[name][1], outcomes.get(name, "not refused"))
 
 
+def test_compiled_code_is_dropped_before_it_exhausts_the_memory_mappings(outcomes):
+    if outcomes["mappings freed"] is None:
+        pytest.skip("this system allows too many mappings to use them up")
+    assert outcomes["mappings freed"] > 100
+
+
 if __name__ == "__main__":
     report_outcomes()
+    print(json.dumps(["mappings freed", mappings_freed_near_their_limit()]))
