@@ -8,6 +8,7 @@ from emppl.graph import Graph, read_graph
 from emppl.graph.inputs import Arguments, snapshot
 from emppl.protocol import Vector
 from emppl.surrogate import ModelSurrogate
+from emppl.surrogate.compiling import make_room
 from emppl.surrogate.derived import SETTLED
 
 
@@ -25,6 +26,7 @@ class Specification:
 
     def surrogate(self, arguments: Arguments) -> ModelSurrogate:
         """Read the model on these arguments."""
+        make_room()
         return ModelSurrogate(self.graph(arguments), self.fixed)
 
     def graph(self, arguments: Arguments) -> Graph:
