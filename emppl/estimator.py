@@ -221,6 +221,11 @@ def _warning(outcome: Outcome) -> str | None:
         )
     if descent.status is Status.STALLED:
         return "The fit stopped unconverged on a kink of the objective. Replace abs, max or where by a smooth function."
+    if not np.isfinite(descent.bound.gradient).all():
+        return (
+            "The fit stopped unconverged: the objective is finite, but not its gradient. Replace infinite constants, "
+            "such as outer cutpoints, by large ones, and keep invalid values out of both branches of jnp.where."
+        )
     if not descent.converged:
         cause = "rose" if descent.status is Status.ROSE else "was not finite at the next step"
         remedy = "Check the parameters' constraints, or rescale the data."

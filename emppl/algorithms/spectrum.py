@@ -29,6 +29,8 @@ FLAT = 1e-5
 #: Eigenvalues of ``G`` scaled to a unit diagonal: below the first, coordinate steps resolve them poorly; below the
 #: second, they are null.
 _WEAK, _NULL = 1e-3, 1e-11
+#: About the chance that a Krylov space which ends early has missed a flat or downward direction.
+_UNSEEN = 1e-6
 
 
 @dataclass(frozen=True)
@@ -242,7 +244,8 @@ def _krylov_products(problem: Problem, bound: Bound, scales: Scales, free: Mask,
     direction = np.random.default_rng(0).standard_normal(len(x))
     if relative:
         direction /= np.sqrt(scales.information)
-    count = 0
+    # By Lanczos's recurrence, `hidden` bounds the start's share of any eigenvector without positive curvature.
+    count, hidden, pivot = 0, 1.0, np.inf
     while count < len(steps):
         direction = np.where(free, direction, 0.0)
         for _ in range(2):  # once is not enough when little of the direction is new
@@ -251,10 +254,16 @@ def _krylov_products(problem: Problem, bound: Bound, scales: Scales, free: Mask,
         if not 0 < longest < np.inf:
             break
         step = representable(x, direction / longest)
-        ahead, behind = problem.at(x + step), problem.at(x - step)
-        steps[count], images[count] = step, 0.5 * (ahead.gradient - behind.gradient)
         metric[count] = surrogate_product(bound, step) if relative else step
         sizes[count] = step @ metric[count]
+        coupling = longest / 2 * np.sqrt(sizes[count] / sizes[count - 1]) if count else 0.0
+        hidden *= coupling / pivot if count else 1.0
+        if relative and 0 <= hidden < _UNSEEN / np.sqrt(len(x)):
+            break
+        ahead, behind = problem.at(x + step), problem.at(x - step)
+        steps[count], images[count] = step, 0.5 * (ahead.gradient - behind.gradient)
+        pivot = step @ images[count] / sizes[count] - coupling**2 / pivot
+        hidden = hidden if pivot > 0 else np.inf
         if not (sizes[count] != 0 and np.isfinite(sizes[count] + images[count].sum())):
             break
         direction = problem.unshifted(em_step(behind) - em_step(ahead), anchors) if relative else images[count]

@@ -52,6 +52,8 @@ def numeric(value: Any, site: str) -> Any:
     """A JAX tracer as it is; anything else as a NumPy array of numbers, with NaN for what is missing."""
     if isinstance(value, jax.core.Tracer):
         return value
+    if isinstance(value, list | tuple) and len(set(map(np.shape, value))) > 1:
+        raise DataError(f"Site {site!r}: the rows have different lengths. Pad them with NaN, or use long format.")
     array = _plain(value if isinstance(value, pd.DataFrame | pd.Series | np.ndarray) else _listed(value))
     if array.dtype.kind not in "biuf":
         flat = array.ravel()

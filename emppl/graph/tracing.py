@@ -127,8 +127,13 @@ def _check_no_escapes(records: list[Record]) -> None:
 def _explained(error: Exception, latest: str | None) -> Exception:
     place = f"After site {latest!r}" if latest else "Before its first site"
     text = str(error)
-    if isinstance(error, jax.errors.TracerArrayConversionError):
-        explained: Exception = ModelError(
+    if "as an abstract array" in text:
+        explained: Exception = DataError(
+            f"{place}, the model computes with strings or other objects. Pass numbers: code categories with "
+            "pandas.factorize or pandas.get_dummies."
+        )
+    elif isinstance(error, jax.errors.TracerArrayConversionError):
+        explained = ModelError(
             f"{place}, the model hands a latent, a parameter or data with gaps to NumPy. "
             "Use jax.numpy there: jnp.asarray(table)[z], not table[z]."
         )

@@ -22,7 +22,8 @@ ROUGH_TOL, AGREEMENT = 1e-8, 5e-7
 # A difference in the log-likelihood of a subsample that says nothing of all the data.
 SAMPLE_RESOLUTION = 0.1
 # A run is judged after each stretch of iterations, and dropped if at its pace it would need this many more to lead.
-STRETCH, HORIZON = 5, 60
+# That must happen twice in a row, unless a pass handles more than this many numbers.
+STRETCH, HORIZON, DEAR_PASS = 5, 60, 2e6
 FEWEST_STARTS, USUAL_STARTS, MOST_STARTS, CONFIRMATIONS = 6, 16, 40, 4
 # The fewest starts are enough if all of them agree, typically within this many iterations.
 EASY = 12
@@ -163,7 +164,7 @@ class Race:
             before = descent.objective
             self._stretched(run)
             hopeless = descent.objective - HORIZON * (before - descent.objective) / STRETCH > target
-            if (slow := (slow + 1) * hopeless) >= 2:
+            if (slow := (slow + 1) * hopeless) >= (1 if self._pass_work > DEAR_PASS else 2):
                 run.dropped = True
                 return run
         if -np.inf < descent.objective < target and not run.fault and self.surrogate is self.starts.surrogate:
@@ -204,4 +205,8 @@ class Race:
 
     @property
     def _work(self) -> float:
-        return self.surrogate.n_passes * sum(runner.numbers for runner in self.surrogate.runners)
+        return self.surrogate.n_passes * self._pass_work
+
+    @property
+    def _pass_work(self) -> float:
+        return sum(runner.numbers for runner in self.surrogate.runners)

@@ -1,6 +1,7 @@
 """The rows on which a search runs."""
 
 from collections import Counter
+from math import prod
 
 import numpy as np
 
@@ -13,6 +14,8 @@ FEWEST_OBSERVATIONS, FOR_EACH_PARAMETER = 8192, 10
 FEWEST_ROWS = 64
 # Wide rows bring their own data for the parameters of their columns: this many columns count as one observation.
 COLUMNS = 16
+# Beyond this many, reading and writing responsibilities slows a pass down.
+FEW_RESPONSIBILITIES = 2**19
 
 
 def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
@@ -26,8 +29,7 @@ def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
     )
     sizes = [min(max(int(share * part.rows.size), FEWEST_ROWS), part.rows.size) for part in parts]
     if sum(sizes) > sum(part.rows.size for part in parts) / 2:
-        surrogate.guided = True
-        return Views(surrogate, parts, [slice(None)] * len(parts))
+        return Views(_prepared(surrogate), parts, [slice(None)] * len(parts))
     picks, rows = [], []
     for part, size in zip(parts, sizes, strict=True):
         weight = part.rows.weight
@@ -39,9 +41,15 @@ def search_views(surrogate: ModelSurrogate, rng: np.random.Generator) -> Views:
             weights = np.full(size, part.rows.total_weight / size)
         picks.append(pick)
         rows.append(part.rows.take(pick, weights))
-    sample = surrogate.on_rows(rows)
-    sample.guided = True
-    return Views(sample, parts, picks)
+    return Views(_prepared(surrogate.on_rows(rows)), parts, picks)
+
+
+def _prepared(surrogate: ModelSurrogate) -> ModelSurrogate:
+    """Let every pass be the kind that starts and moves need, which spares a compilation, unless that is dear."""
+    plans = [(part.rows.size, part.plan) for part in surrogate.parts]
+    entries = sum(rows * plan.sizes[v] * prod(widths) for rows, plan in plans for v, widths in plan.widths.items())
+    surrogate.guided = entries <= FEW_RESPONSIBILITIES
+    return surrogate
 
 
 def _steps(plan: Plan) -> int:

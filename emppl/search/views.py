@@ -16,7 +16,7 @@ from emppl.surrogate.layout import PADDING
 from emppl.surrogate.parts import Part
 from emppl.surrogate.rows import digests
 from emppl.surrogate.slots import StandIn
-from emppl.surrogate.sweep import Guide
+from emppl.surrogate.sweep import Guide, Points
 
 MOST_FEATURES = 512
 # A chain's regimes show in averages over about this many steps.
@@ -113,11 +113,13 @@ class Views:
 
     def responsibilities(self, bound: ModelBound) -> list[Any]:
         """For each group, (units, states)."""
-        results = []
+        results, details = [], bound.details
+        if self.groups and details[0] is None:
+            details = self.surrogate.sweep(Points(bound.x), self.guides([None] * len(self.groups), 1.0)).details
         for group in self.groups:
             pieces = []
             for member in group.members:
-                detail, rows = bound.details[member.part], self.surrogate.parts[member.part].rows
+                detail, rows = details[member.part], self.surrogate.parts[member.part].rows
                 assert detail is not None
                 pieces.append(
                     np.moveaxis(rows.unblocked(detail.posteriors[member.variable]), 1, -1).reshape(-1, group.size)

@@ -18,6 +18,8 @@ from emppl.surrogate.tables import Slot
 
 # A matrix product is trusted while the terms that cancel in it stay below this, for each cell.
 MOST_CANCELLATION = 3e3
+# The coordinates for each state from which a Gaussian vector is scored directly.
+WIDE = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,7 +244,7 @@ class Moments(Term):
 
     def prepare(self, anchor: Inputs, trial: Inputs, *, direct: bool) -> _Natural:
         family, args, shape = self.member, self.pooled(anchor), self.sizes + self.pools
-        direct = (direct and family.centred) or not family.tabulated or self.code is not None
+        direct = (direct and family.centred) or not family.tabulated or self.code is not None or self._is_wide
         if direct or self.shared_centre is None:
             centre, direct = _leading(family.centre(args), len(shape)), True
         else:
@@ -288,9 +290,18 @@ class Moments(Term):
     @property
     def work(self) -> int:
         size = prod(dict(self.data)["value"].shape)
+        if self._is_wide:
+            # Matrix products do about this many operations in the time of one number.
+            return super().work * size**2 // 16
         if self.code is None and self.member.tabulated and self.checked:
             return prod(self.extent) * size * (size + 3) // 2
         return super().work * size**2
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether whitening a Gaussian vector for each state costs less than writing out its outer product once."""
+        size = prod(dict(self.data)["value"].shape)
+        return self.member.gaussian and self.member.tabulated and size >= WIDE * max(prod(self.sizes), 2)
 
     def _data(self, inputs: Inputs) -> dict[str, Any]:
         return {name: expression(inputs, len(self.scope), len(self.extent) + 1) for name, expression in self.data}

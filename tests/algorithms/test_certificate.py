@@ -132,3 +132,13 @@ def test_curvature_at_the_last_point_is_measured_once():
     descent = Descent(model, np.array([0.0, 1, 0]), "speso").advance()
     passes = model.n_passes
     assert certify(descent.problem, descent.bound, converged=True).kind == "optimum" and model.n_passes == passes
+
+
+@pytest.mark.parametrize("least", [0.9, 0.0, -0.01])
+def test_krylov_space_ends_early_only_if_no_direction_can_be_flat_or_downward(least):
+    values = np.linspace(0.9, 1.0, 400)
+    values[123] = least
+    problem = quadratic(np.diag(values), curvature=1.0)
+    curvature = measure_curvature(problem, problem.at(np.zeros(400)))
+    assert (len(curvature.values) < 8) == (least > 0)
+    assert curvature.smallest == pytest.approx(least, abs=0.02 if least > 0 else 1e-6)
