@@ -139,6 +139,7 @@ WORKLOADS = {
     "Gaussian, 2,000,003 × 1, K=2": partial(gaussian, 2_000_003, 1, 2, "diag"),
     "Gaussian, 300,007 × 10, K=8, full": partial(gaussian, 300_007, 10, 8, "full"),
     "Gaussian, 50,021 × 300, K=5, diagonal": partial(gaussian, 50_021, 300, 5, "diag"),
+    "Gaussian, 20,011 × 300, K=3, full": partial(gaussian, 20_011, 300, 3, "full"),
     "Gaussian, 100,003 × 8, K=100, diagonal": partial(gaussian, 100_003, 8, 100, "diag"),
     "Latent classes, 100,003 × 12, 30% NaN": survey,
     "Mixed columns, 200,003 × 12": mixed,
