@@ -14,7 +14,7 @@ from workloads import WORKLOADS
 import emppl
 
 # A peer has caught up within this of emppl's log-likelihood. It begins no new start after this many seconds.
-CAUGHT_UP, PATIENCE = 0.5, 60
+CAUGHT_UP, PATIENCE = 0.5, 30
 
 
 def catching_up(workload, target):

@@ -96,6 +96,8 @@ class ModelSurrogate:
 
     def log_likelihood(self, x: Vector) -> float:
         """That of the units, without factors that lie outside them."""
+        for runner in self.runners[1:] if self.in_memory and self._is_new and not self.n_passes else ():
+            runner.compile_meanwhile(x, "totals")
         return self.sweep(Points(x)).log_likelihood
 
     def sweep(self, points: Points, guides: list[Guide] | None = None) -> Pass:

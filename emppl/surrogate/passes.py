@@ -30,7 +30,7 @@ ONCE_NUMBERS = 500_000
 CAREFUL_PASSES = 20
 
 _THREADS = ThreadPoolExecutor(CORES, thread_name_prefix="emppl")
-_COMPILER = ThreadPoolExecutor(1, thread_name_prefix="emppl-compiler")
+_COMPILER = ThreadPoolExecutor(CORES, thread_name_prefix="emppl-compiler")
 
 
 class Runner:
