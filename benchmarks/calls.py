@@ -67,7 +67,7 @@ def imports():
     compare("`import emppl`", own, "NumPyro", peer)
 
 
-GROUPS = (mixture, 2003), (mixture, 1_000_003), (chain,), (errors,), (selection, 2003), (selection, 300_007), (imports,)
+GROUPS = (mixture, 2003), (mixture, 1_000_003), (chain,), (errors,), (selection, 2003), (selection, 100_003), (imports,)
 
 if __name__ == "__main__":
     header("Call", "First, s", "Second, s", "Peer", "Peer, s")

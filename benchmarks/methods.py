@@ -1,4 +1,4 @@
-"""Each method from one start to convergence, in a fresh process, beside scikit-learn's EM from the same start."""
+"""Each method from one start in a fresh process, beside scikit-learn's EM from the same start."""
 
 import sys
 from functools import partial
@@ -11,7 +11,7 @@ from timing import first_and_second, fresh, header, row, timed
 import emppl
 from emppl.algorithms import METHODS
 
-COLUMNS, STATES, TOL = 5, 4, 1e-9
+COLUMNS, STATES, TOL, MAX_ITER = 5, 4, 1e-9, 300
 
 
 def problem(n):
@@ -22,7 +22,7 @@ def problem(n):
 
 def by_emppl(n, method):
     x, init = problem(n)
-    estimator = emppl.em(models.diagonal_mixture, method=method, init=init, tol=TOL, progress=False)
+    estimator = emppl.em(models.diagonal_mixture, method=method, init=init, tol=TOL, max_iter=MAX_ITER, progress=False)
     fit, first, second = first_and_second(partial(estimator.fit, x, STATES))
     return f"{first:.2f}", f"{second:.2f}", fit.n_passes, f"{fit.log_likelihood:.2f}"
 
@@ -30,7 +30,7 @@ def by_emppl(n, method):
 def by_sklearn(n):
     x, init = problem(n)
     start = {"weights_init": init["w"], "means_init": init["mu"], "precisions_init": init["sd"] ** -2}
-    peer = GaussianMixture(STATES, covariance_type="diag", tol=TOL, max_iter=10_000, reg_covar=0, **start)
+    peer = GaussianMixture(STATES, covariance_type="diag", tol=TOL, max_iter=MAX_ITER, reg_covar=0, **start)
     seconds = timed(partial(peer.fit, x))[1]
     return f"{seconds:.2f}", "", peer.n_iter_, f"{peer.score(x) * n:.2f}"
 
