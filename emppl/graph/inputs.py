@@ -54,7 +54,8 @@ def numeric(value: Any, site: str) -> Any:
         return value
     if isinstance(value, list | tuple) and len(set(map(np.shape, value))) > 1:
         raise DataError(f"Site {site!r}: the rows have different lengths. Pad them with NaN, or use long format.")
-    array = _plain(value if isinstance(value, pd.DataFrame | pd.Series | np.ndarray) else _listed(value))
+    containers = pd.DataFrame | pd.Series | pd.Index | pd.api.extensions.ExtensionArray | np.ndarray
+    array = _plain(value if isinstance(value, containers) else _listed(value))
     if array.dtype.kind not in "biuf":
         flat = array.ravel()
         position = next((i for i, item in enumerate(flat) if not isinstance(item, int | float | None)), 0)
@@ -67,8 +68,6 @@ def numeric(value: Any, site: str) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    if isinstance(value, pd.api.extensions.ExtensionArray | pd.Index):
-        return pd.Series(value)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     return jnp.asarray(value) if traced else np.asarray(value)
 

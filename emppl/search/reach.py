@@ -4,6 +4,7 @@ Far out in a tail, a density without a closed form underflows, or Newton's metho
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +34,13 @@ def within_reach(surrogate: ModelSurrogate, x: Vector, guides: list[Guide]) -> V
         x = x.copy()
         x[np.intersect1d(movable, np.flatnonzero(np.repeat(coordinates.domains, coordinates.sizes) == "real"))] = 0.0
         least = loss(x)
+    sites = [site for site in surrogate.space.model.sites if site.filled is not None and not site.record.discrete]
+    centres = [0.0, *(np.median(site.filled) for site in sites)]
     for _ in range(SWEEPS):
         before = least
         # Spreads come first: a wide density sees the data from anywhere.
         for domain, cells in sorted(blocks, key=lambda block: block[0] != "positive"):
-            for y in _trials(surrogate, x, domain, cells):
+            for y in _trials(x, domain, cells, centres):
                 if (value := loss(y)) < least:
                     x, least = y, value
         if least == before:
@@ -45,12 +48,8 @@ def within_reach(surrogate: ModelSurrogate, x: Vector, guides: list[Guide]) -> V
     return x
 
 
-def _trials(surrogate: ModelSurrogate, x: Vector, domain: str, cells: slice) -> Iterator[Vector]:
-    sites = [site for site in surrogate.space.model.sites if site.filled is not None and not site.record.discrete]
-    values = {
-        "positive": (x[cells] + step for step in LOG_STEPS),
-        "real": (0.0, *(np.median(site.filled) for site in sites)),
-    }
+def _trials(x: Vector, domain: str, cells: slice, centres: list[float]) -> Iterator[Vector]:
+    values: dict[str, list[Any]] = {"positive": [x[cells] + step for step in LOG_STEPS], "real": centres}
     for value in values.get(domain, ()):
         y = x.copy()
         y[cells] = value

@@ -13,6 +13,7 @@ from emppl.algorithms import (
     Accelerated,
     Certificate,
     Descent,
+    Method,
     Progress,
     Status,
     certify,
@@ -116,11 +117,10 @@ class _Solver:
         """The surrogate if it holds its rows, or else that of a sample of them."""
         return self.surrogate.sample if isinstance(self.surrogate, PooledSurrogate) else self.surrogate
 
-    @property
-    def _descender(self) -> Callable[..., Descent]:
-        """Begins a descent on all the data."""
-        tol, max_iter = self.settings.tol, self.settings.max_iter
-        return partial(Descent, self.surrogate, method=self.method, tol=tol, max_iter=max_iter, progress=self.progress)
+    def _descender(self, method: Method[Any] | None = None) -> Callable[..., Descent]:
+        """Begins a descent on all the data, by default with the search's own method."""
+        method, tol, max_iter = method or self.method, self.settings.tol, self.settings.max_iter
+        return partial(Descent, self.surrogate, method=method, tol=tol, max_iter=max_iter, progress=self.progress)
 
     @cached_property
     def race(self) -> Race:
@@ -132,7 +132,7 @@ class _Solver:
             method = self.method if self._is_penalized else "accelerated"
             descend = partial(Descent, views.surrogate, method=method, progress=self.progress)
             return Race(starts, views.surrogate, descend, self.surrogate.n_rows / views.surrogate.n_rows)
-        return Race(Starts(views, self.rng), self.surrogate, self._descender)
+        return Race(Starts(views, self.rng), self.surrogate, self._descender())
 
     def solve(self, init: dict[str, Any] | None) -> Outcome:
         settings, saved = self.settings, self.keeper.saved
@@ -190,17 +190,16 @@ class _Solver:
             return x
         return space.overridden(self.race.starts.completed(init), init)
 
-    def _finish(self, x: Vector, earlier: Any = ()) -> Run:
+    def _finish(self, x: Vector, earlier: Any = (), method: Method[Any] | None = None) -> Run:
         x = self.hosts.agreed(x)
         self.keeper.finish([])
-        return Run(self._descender(x, earlier=earlier).advance())
+        return Run(self._descender(method)(x, earlier=earlier).advance())
 
     def _single(self, x: Vector) -> Run:
         """The descent from a given start. On large data, a subsample is asked first whether it ended on a saddle."""
         if not self._seeks_saddles or self.race.surrogate is self.surrogate:
             return self._finish(x)
-        wary, self.method = self.method, Accelerated()
-        run, self.method = self._finish(x), wary
+        run = self._finish(x, method=Accelerated())
         if not run.descent.converged:
             return run
         self.race.enter(run.descent.x)
@@ -251,7 +250,7 @@ class _Solver:
     def _playoff(self, points: list[Vector]) -> Run:
         if len(points) == 1 or not self.settings.converges:
             return self._finish(points[0])
-        final = Race(self.race.starts, self.surrogate, self._descender)
+        final = Race(self.race.starts, self.surrogate, self._descender())
         for count, x in enumerate(points, 1):
             self.keeper.finish(points[count:])
             final.enter(x)
